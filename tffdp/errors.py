@@ -1,0 +1,42 @@
+"""The error that a user's mistake raises, and the checks that raise it."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Collection
+
+
+class UsageError(ValueError):
+    """Bad input. The message names the cause and the way out; the command line prints it alone."""
+
+
+def whole_number(name: str, value: object, *, least: int = 1, most: float = math.inf) -> int:
+    """Returns `value` as an int, if it is a whole number from `least` to `most`."""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        number = int(value) if isinstance(value, numbers.Integral) else float(value)
+        if number % 1 == 0 and least <= number <= most:
+            return int(number)
+    wanted = f"of at least {least}" if most == math.inf else f"from {least} to {most:,}"
+    raise UsageError(f"{name} must be a whole number {wanted}, not {value!r}.")
+
+
+def real_number(name: str, value: object, *, zero: bool = False, below: float = math.inf) -> float:
+    """Returns `value` as a float, if it is positive (or 0, with `zero`) and under `below`."""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        number = float(value)
+        if 0 < number < below or (zero and number == 0):
+            return number
+    wanted = "of at least 0" if zero else "above 0"
+    if below != math.inf:
+        wanted += f" and below {below:g}"
+    raise UsageError(f"{name} must be a finite number {wanted}, not {value!r}.")
+
+
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
+    """Returns the choice that `value` names, in any letter case."""
+    typed = str(value).strip().lower()
+    if typed in choices:
+        return typed
+    close = difflib.get_close_matches(typed, choices, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    raise UsageError(f"Unknown {name} {value!r}.{hint} Choose from: {', '.join(choices)}.")

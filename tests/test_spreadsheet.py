@@ -1,0 +1,106 @@
+import pytest
+
+from tffdp import spreadsheet
+from tffdp.errors import UsageError
+from tffdp.spreadsheet import column_key, parse_number, read_sheet, uses_decimal_comma
+
+
+@pytest.fixture
+def sheet_of(tmp_path):
+    def read(content, **options):
+        path = tmp_path / "table.csv"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_sheet(path, **options)
+
+    return read
+
+
+@pytest.mark.parametrize("hint", [(), ["round"]])
+@pytest.mark.parametrize(
+    "content",
+    [
+        "round,größe,loss\n1,0.5,\n2,1.25,3\n",
+        "round, größe, loss\n1, 0.5, \n2, 1.25, 3",
+        "round\tgröße\tloss\r1\t0.5\t\r2\t1.25\t3\r",
+        "round|größe|loss||\n1|0.5|||\n\n2|1.25|3||\n",
+        "\ufeffLauf 1, März;;\r\n;;\r\nround;größe;loss\r\n1;0,5;\r\n2;1,25;3\r\n;;\r\n",
+        'sep=,\nround,größe,loss\n1,"0,5",\n2,"1,25",3\n',
+    ],
+)
+def test_forms_of_one_table_read_alike(sheet_of, content, hint):
+    sheet = sheet_of(content, header_hint=hint)
+    comma = uses_decimal_comma(sheet)
+    numbers = [[c and parse_number(c, decimal_comma=comma) for c in row] for row in sheet.rows]
+    assert sheet.header == ["round", "größe", "loss"]
+    assert numbers == [[1, 0.5, ""], [2, 1.25, 3]]
+
+
+def test_rows_keep_their_lines_and_lengths(sheet_of):
+    sheet = sheet_of('a,b,c\n\n1,"two\nlines",3\n4,5')
+    assert sheet.rows == [["1", "two\nlines", "3"], ["4", "5"]]
+    assert sheet.lines == [3, 5]
+    assert not sheet.ends_with_newline
+
+
+def test_the_hint_finds_a_header_under_a_wide_title(sheet_of):
+    sheet = sheet_of("Exported,today\nRound,Loss\n1,2\n", header_hint=["round"])
+    assert sheet.header == ["Round", "Loss"]
+
+
+def test_column_key():
+    assert {column_key(name) for name in ["Val Acc", "val-acc", " VAL_ACC "]} == {"val_acc"}
+    assert column_key("e\u0301") == column_key("É")
+
+
+@pytest.mark.parametrize(
+    ("cell", "comma", "value"),
+    [
+        ("1,234.5", False, 1234.5),
+        ("-1.234,5", True, -1234.5),
+        ("1\xa0234,5", True, 1234.5),
+        ("1,5E-3", True, 0.0015),
+        ("−2", False, -2),
+    ],
+)
+def test_parse_number(cell, comma, value):
+    assert parse_number(cell, decimal_comma=comma) == value
+
+
+@pytest.mark.parametrize(("cell", "comma"), [("1,5", False), ("0.5", True), ("1_0", False)])
+def test_parse_number_refuses(cell, comma):
+    with pytest.raises(ValueError, match="not a number"):
+        parse_number(cell, decimal_comma=comma)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a;b\n1;1,234\n", "'1,234' on line 2 may have"),
+        ("a;b\n1;1.234\n", "'1.234' on line 2 may have"),
+        ("a;b\n0,5;1.234\n0.5;2\n", "mixes decimal commas"),
+    ],
+)
+def test_ambiguous_numbers_are_not_guessed(sheet_of, content, message):
+    with pytest.raises(UsageError, match=message):
+        uses_decimal_comma(sheet_of(content))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is empty"),
+        (";;\n", "is empty"),
+        ("größe,b\n".encode("cp1252"), "CSV UTF-8"),
+        ('a,b\n1,"2\n3,4\n5,6\n', "line 2: a quotation mark"),
+    ],
+)
+def test_unreadable_files(sheet_of, content, message):
+    with pytest.raises(UsageError, match=message):
+        sheet_of(content)
+
+
+@pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_CELLS"])
+def test_size_limits(sheet_of, monkeypatch, limit):
+    monkeypatch.setattr(spreadsheet, limit, 3)
+    with pytest.raises(UsageError, match="the limit"):
+        sheet_of("a,b\n1,2\n")

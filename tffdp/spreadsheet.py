@@ -92,6 +92,8 @@ def uses_decimal_comma(sheet: Sheet, columns: Collection[int] | None = None) -> 
     for line, row in zip(sheet.lines, sheet.rows, strict=True):
         for cell in (row[column] for column in wanted if column < len(row)):
             if ("," in cell or "." in cell) and (mark := _decimal_mark(cell)):
+                if mark == "?" and sheet.separator == "," and "." in cell:
+                    mark = "."
                 counts[mark] += 1
                 first.setdefault(mark, f"{cell!r} on line {line}")
     if counts["?"] and counts[","] and counts["."]:
@@ -132,7 +134,7 @@ def _read_text(path: Path) -> str:
 
 def _sample(text: str, separator: str) -> list[list[str]]:
     reader = csv.reader(io.StringIO(text[:130_000]), delimiter=separator, skipinitialspace=True)
-    return list(itertools.islice(filter(any, reader), _SAMPLE_ROWS))
+    return list(itertools.islice(filter(None, reader), _SAMPLE_ROWS))
 
 
 def _fit(sample: list[list[str]], header_hint: Collection[str]) -> tuple[bool, int]:

@@ -1,0 +1,147 @@
+"""Runs side by side: the table, the plots and their export."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from os import PathLike
+from pathlib import Path
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from tffdp.analysis import summary, tables
+from tffdp.analysis.curves import groups_of
+from tffdp.analysis.figures import make_figure, save_figure
+from tffdp.analysis.logs import Log, read_logs
+from tffdp.analysis.names import Labels, name_runs, relabel
+from tffdp.analysis.plots import PLOT_KINDS, panels_of
+from tffdp.errors import UsageError, one_of
+
+
+def compare(*paths: object, labels: Labels | None = None) -> "Comparison":
+    """Compares runs, from their logs alone.
+
+    Args:
+        paths: Runs, run folders, folders of them, bare CSV logs, or lists of those.
+        labels: New names for runs or groups of seeds: {old: new}, or a list in order.
+    """
+    logs = relabel(name_runs(read_logs(paths)), labels)
+    for caution in summary.cautions(logs):
+        warnings.warn(caution, stacklevel=2)
+    return Comparison(logs)
+
+
+class Comparison:
+    """What `compare` returns. Print it, or leave it as the value of a notebook cell."""
+
+    def __init__(self, logs: Sequence[Log]) -> None:
+        self._logs = logs
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """One row a run: where it ended, and what its accuracy cost."""
+        return summary.summarise(self._logs)
+
+    @property
+    def over_seeds(self) -> pd.DataFrame:
+        """One row a group of seeds: each figure's mean, and its standard deviation as `*_std`."""
+        return summary.over_seeds(self.table)
+
+    @property
+    def frame(self) -> pd.DataFrame:
+        """One row a run and round, with every numeric column of the logs."""
+        frames = {(log.name, log.group): log.metrics for log in self._logs}
+        return pd.concat(frames, names=["run", "group"]).reset_index()
+
+    def plot(
+        self,
+        kind: str | None = None,
+        *,
+        labels: Labels | None = None,
+        ax: Axes | None = None,
+        width: float | None = None,
+        font_size: float | None = None,
+    ) -> Figure:
+        """Draws one plot and returns its figure.
+
+        Args:
+            kind: One of `PLOT_KINDS`. The default is the overview, or accuracy if `ax` is given.
+            labels: New names, for this plot only.
+            ax: Axes of your own to draw on.
+            width: The figure's width in inches.
+            font_size: In points.
+        """
+        default = "overview" if ax is None else "accuracy"
+        kind = default if kind is None else one_of("plot", kind, PLOT_KINDS)
+        groups = groups_of(relabel(self._logs, labels))
+        return make_figure(kind, groups, ax=ax, width=width, font_size=font_size)
+
+    def save(
+        self,
+        out: str | PathLike[str],
+        *,
+        kinds: str | Iterable[str] | None = None,
+        width: float | None = None,
+        font_size: float | None = None,
+    ) -> list[Path]:
+        """Writes summary.csv, .md and .tex and each plot as PNG and PDF; returns their paths.
+
+        Args:
+            out: The folder, which is made if need be.
+            kinds: The plots to draw. The default is all that the logs have the values for.
+            width: Each figure's width in inches.
+            font_size: In points.
+        """
+        # Everything is drawn before anything is written, so a mistake leaves no half result.
+        figures = {
+            kind: self.plot(kind, width=width, font_size=font_size) for kind in self._kinds(kinds)
+        }
+        folder = Path(out).expanduser()
+        texts = {
+            folder / "summary.csv": tables.as_csv(self.table),
+            folder / "summary.md": self.to_markdown(),
+            folder / "summary.tex": self.to_latex(),
+        }
+        for path in texts:
+            if path.exists() and any(_same_file(path, log.path) for log in self._logs):
+                raise UsageError(f"{path} is one of the logs compared. Save to another folder.")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            for path, text in texts.items():
+                path.write_text(text, encoding="utf-8")
+            images = [save_figure(figure, folder / kind) for kind, figure in figures.items()]
+        except OSError as error:
+            raise UsageError(f"Cannot save to {folder}: {error}.") from error
+        return [*texts, *(path for pair in images for path in pair)]
+
+    def to_markdown(self) -> str:
+        """Returns the table, and the means over seeds if there are any, as Markdown."""
+        return tables.as_markdown(self.table, self._notes())
+
+    def to_latex(self) -> str:
+        """Returns the table, and the means over seeds if there are any, as booktabs tabulars."""
+        return tables.as_latex(self.table, self._notes())
+
+    def __repr__(self) -> str:
+        return tables.as_text(self.table, self._notes())
+
+    def _repr_html_(self) -> str:
+        return tables.as_html(self.table, self._notes())
+
+    def _notes(self) -> list[str]:
+        return summary.explanations(self._logs) + summary.cautions(self._logs)
+
+    def _kinds(self, named: str | Iterable[str] | None) -> list[str]:
+        if named is not None:
+            listed = [named] if isinstance(named, str) else named
+            return [one_of("plot", kind, PLOT_KINDS) for kind in listed]
+        groups = groups_of(self._logs)
+        kinds = [kind for kind in PLOT_KINDS if panels_of(kind, groups)]
+        # A bare CSV is not expected to hold a test score.
+        if skipped := [kind for kind in PLOT_KINDS if kind not in [*kinds, "test_accuracy"]]:
+            warnings.warn(f"No run has the values to draw: {', '.join(skipped)}.", stacklevel=3)
+        return kinds
+
+
+def _same_file(first: Path, second: Path) -> bool:
+    return second.exists() and first.samefile(second)

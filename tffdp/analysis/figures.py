@@ -1,0 +1,226 @@
+"""Lays plots out on a figure, with a title and a legend that cover no data."""
+
+import io
+import math
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.legend import Legend
+from matplotlib.lines import Line2D
+from matplotlib.textpath import text_to_path
+from matplotlib.transforms import offset_copy
+
+from tffdp.analysis.curves import Group
+from tffdp.analysis.plots import PLOTS, Curves, Dots, panels_of
+from tffdp.analysis.summary import recorded
+from tffdp.errors import UsageError, real_number
+
+WIDTH = 6.0  # inches: the text width of an A4 or letter page
+FONT_SIZE = 9.0
+POINTS_PER_INCH = 72
+HANDLE_LENGTH = 3.0  # in font sizes: long enough to show a dash pattern beside the marker
+AS_TYPED = {"parse_math": False, "usetex": False}
+
+Panel = tuple[Curves | Dots, Sequence[Group]]
+
+
+class NotebookFigure(Figure):
+    """A figure that shows as a cell's value. One made by pyplot would show a second time."""
+
+    def _repr_png_(self) -> bytes:
+        image = io.BytesIO()
+        self.savefig(image, format="png", dpi=120)
+        return image.getvalue()
+
+
+def make_figure(
+    kind: str,
+    groups: Sequence[Group],
+    *,
+    ax: Axes | None = None,
+    width: float | None = None,
+    font_size: float | None = None,
+) -> Figure:
+    """Draws one kind of plot, on `ax` or on a new figure."""
+    plots = panels_of(kind, groups)
+    if not plots:
+        needs = PLOTS[kind].needs if kind in PLOTS else "an accuracy, a loss, epsilon or sigma"
+        raise UsageError(f"Cannot draw {kind}: it needs {needs}, which no run has.")
+    if ax is None:
+        width = WIDTH if width is None else real_number("width (in inches)", width, below=50)
+        return _new_figure(kind, plots, groups, width, _font_size(font_size, FONT_SIZE))
+
+    if width is not None:
+        raise UsageError("Give width or ax, not both: the size of ax is set by its figure.")
+    if kind == "overview":
+        raise UsageError(f"The overview needs a whole figure. On ax, draw: {', '.join(PLOTS)}.")
+    if (kind == "3d") != (ax.name == "3d"):
+        raise UsageError('The 3d plot, and no other, needs an ax made with projection="3d".')
+    _fill_users_axes(ax, plots[0], groups, _font_size(font_size, matplotlib.rcParams["font.size"]))
+    return ax.get_figure(root=True)  # type: ignore[return-value]
+
+
+def save_figure(figure: Figure, stem: Path) -> list[Path]:
+    """Writes a PNG and a PDF whose bytes depend on nothing but the plot."""
+    png, pdf = stem.with_suffix(".png"), stem.with_suffix(".pdf")
+    figure.savefig(png, dpi=200, metadata={"Software": None})
+    figure.set_layout_engine("none")  # Laying the figure out again would double the time.
+    with matplotlib.rc_context({"pdf.fonttype": 42}):  # Publishers refuse the default Type 3.
+        figure.savefig(pdf, metadata={"CreationDate": None, "Creator": None, "Producer": None})
+    return [png, pdf]
+
+
+def _font_size(given: float | None, default: float) -> float:
+    return default if given is None else real_number("font_size (in points)", given, below=100)
+
+
+def _new_figure(
+    kind: str, plots: list[Curves | Dots], groups: Sequence[Group], width: float, font_size: float
+) -> Figure:
+    # With two noisy curves each, the groups can be told apart only in panels of their own.
+    by_group = kind.startswith("train_val")
+    drawn = [group for group in groups if any(group in plot.drawable(groups) for plot in plots)]
+    panels: list[Panel] = [(plot, groups) for plot in plots]
+    if by_group:
+        panels = [(plots[0], [group]) for group in drawn]
+    room = max(1, int(width * POINTS_PER_INCH / (15 * font_size)))
+    columns = min(len(panels), room, 2 if len(panels) == 4 else 3)
+    rows = math.ceil(len(panels) / columns)
+
+    figure = NotebookFigure(layout="constrained")
+    notes: set[str] = set()
+    for place, (plot, shown) in enumerate(panels):
+        first = figure.axes[0] if by_group and place else None
+        projection = "3d" if kind == "3d" else None
+        ax = figure.add_subplot(
+            rows, columns, place + 1, projection=projection, sharex=first, sharey=first
+        )
+        notes |= plot.draw(ax, shown)
+        _style(ax, font_size)
+        if by_group:
+            title = _wrap(shown[0].label, 0.85 * width / columns, font_size)
+            ax.set_title(title, fontsize=font_size, **AS_TYPED)
+            if place % columns:
+                ax.set_ylabel("")
+                ax.tick_params(labelleft=False)
+            if place + columns < len(panels):
+                ax.set_xlabel("")
+                ax.tick_params(labelbottom=False)
+
+    title = _wrap(_data_title(drawn), width, font_size)
+    if title:
+        figure.suptitle(title, fontsize=font_size, **AS_TYPED)
+    named_on_axes = by_group or isinstance(plots[0], Dots)
+    entries = _legend_entries([] if named_on_axes else drawn, width, font_size)
+    caption = _caption(notes, groups, drawn)
+    below = 0.0
+    if caption or not named_on_axes:
+        legend = figure.legend(loc="outside lower center", **entries)
+        _finish_legend(legend, caption, width, font_size)
+        below = legend.get_window_extent().height / figure.dpi
+
+    line = font_size / POINTS_PER_INCH
+    panel_height = max(width / columns * (0.5 if columns == 1 else 0.68), 15 * line)
+    if isinstance(plots[0], Dots):
+        panel_height = max(2.6 * len(drawn), 4) * line + 3 * line
+    elif kind == "3d":
+        panel_height = 0.75 * width
+    figure.set_size_inches(width, rows * panel_height + below + 3 * line)
+    return figure
+
+
+def _fill_users_axes(
+    ax: Axes, plot: Curves | Dots, groups: Sequence[Group], font_size: float
+) -> None:
+    drawn = plot.drawable(groups)
+    notes = plot.draw(ax, groups)
+    _style(ax, font_size)
+    figure = ax.get_figure(root=True)
+    assert figure is not None
+    width = ax.bbox.width / figure.dpi
+    if not ax.get_title():
+        ax.set_title(_wrap(_data_title(drawn), width, font_size), fontsize=font_size, **AS_TYPED)
+    under_axis_label = offset_copy(ax.transAxes, figure, y=-3.2 * font_size, units="points")
+    legend = ax.legend(
+        loc="upper center",
+        bbox_to_anchor=(0.5, 0),
+        bbox_transform=under_axis_label,
+        **_legend_entries([] if isinstance(plot, Dots) else drawn, width, font_size),
+    )
+    _finish_legend(legend, _caption(notes, groups, drawn), width, font_size)
+
+
+def _style(ax: Axes, font_size: float) -> None:
+    ax.tick_params(labelsize=0.9 * font_size)
+    for axis in [ax.xaxis, ax.yaxis, *([ax.zaxis] if hasattr(ax, "zaxis") else [])]:
+        axis.label.set_fontsize(font_size)
+        axis.get_offset_text().set_fontsize(0.9 * font_size)
+    if ax.name == "3d":
+        # Constrained layout does not see the z label, so the box leaves room for it.
+        ax.set_box_aspect((4, 4, 3), zoom=0.88)  # type: ignore[call-arg, arg-type]
+        ax.locator_params(nbins=5)
+    else:
+        ax.grid(color="0.9", linewidth=0.6)
+        ax.set_axisbelow(True)
+        ax.spines[["top", "right"]].set_visible(False)
+
+
+def _data_title(groups: Sequence[Group]) -> str:
+    logs = [log for group in groups for log in group.logs]
+    names, clients = recorded(logs, "data"), recorded(logs, "clients")
+    if not names:
+        return ""
+    if not all(log.record.get("data") for log in logs):
+        return f"Data: {', '.join(names)} (not recorded for every run)"
+    population = f", {clients[0]:,} training clients" if len(clients) == 1 else ""
+    return f"Data: {', '.join(names)}{population}"
+
+
+def _caption(notes: set[str], groups: Sequence[Group], drawn: Sequence[Group]) -> str:
+    absent = [group.name for group in groups if group not in drawn]
+    return " ".join(sorted(notes) + [f"Nothing to draw for {', '.join(absent)}."] * bool(absent))
+
+
+def _legend_entries(groups: Sequence[Group], width: float, font_size: float) -> dict:
+    """Returns the arguments of a legend with as many columns as fit in `width` inches."""
+    beside_text = (HANDLE_LENGTH + 2) * font_size / POINTS_PER_INCH
+    labels = [_wrap(group.label, width - beside_text, font_size) for group in groups]
+    lines = [line for label in labels for line in label.splitlines()]
+    widest = max((_inches(line, font_size) for line in lines), default=0)
+    rows = math.ceil(len(groups) / max(1, int(width / (widest + beside_text))))
+    return {
+        "handles": [Line2D([], [], **group.style) for group in groups],
+        "labels": labels,
+        "ncols": math.ceil(len(groups) / rows) if groups else 1,
+        "fontsize": font_size,
+        "frameon": False,
+        "handlelength": HANDLE_LENGTH,
+        "handletextpad": 0.6,
+        "columnspacing": 1.2,
+    }
+
+
+def _finish_legend(legend: Legend, caption: str, width: float, font_size: float) -> None:
+    legend.set_title(_wrap(caption, width, 0.9 * font_size), prop={"size": 0.9 * font_size})
+    legend.get_title().set(color="0.3", multialignment="center")
+    for text in [legend.get_title(), *legend.get_texts()]:
+        text.set(**AS_TYPED)
+
+
+def _wrap(text: str, width: float, font_size: float) -> str:
+    """Breaks `text` into lines of at most about `width` inches."""
+    fraction_that_fits = width / max(_inches(text, font_size), 1e-9)
+    if fraction_that_fits > 1.04:
+        return text
+    return textwrap.fill(text, max(8, int(0.9 * fraction_that_fits * len(text))))
+
+
+def _inches(text: str, font_size: float) -> float:
+    font = FontProperties(size=font_size)
+    points, _, _ = text_to_path.get_text_width_height_descent(" ".join(text.split()), font, False)
+    return points / POINTS_PER_INCH

@@ -4,8 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import hashlib
+import html
+import zlib
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,6 +31,9 @@ class Clients:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def __repr__(self) -> str:
+        return f"<Clients: {len(self):,} with {len(self.rows):,} examples>"
 
     def __getitem__(self, client: int) -> tuple[np.ndarray, np.ndarray]:
         """The inputs and labels of one client."""
@@ -43,6 +54,10 @@ class Clients:
             inputs = np.divide(inputs, np.float32(255), dtype=np.float32)
         return inputs, np.asarray(self.labels)[rows].astype(np.int32)
 
+    def pooled(self) -> Clients:
+        """The same examples, held by one client."""
+        return dataclasses.replace(self, offsets=np.array([0, len(self.rows)]), ids=("pooled",))
+
 
 @dataclasses.dataclass(frozen=True)
 class Column:
@@ -61,11 +76,13 @@ class Preprocessing:
 
     mean: np.ndarray
     scale: np.ndarray
-    components: np.ndarray | None = None
+    components: np.ndarray | None = None  # (inputs, outputs)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FederatedData:
+    """What `load` returns. Label k stands for `classes[k]`."""
+
     name: str
     train: Clients
     validation: Clients
@@ -81,3 +98,56 @@ class FederatedData:
     def shape(self) -> tuple[int, ...]:
         """The shape of one input."""
         return self.train.features.shape[1:]
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A short digest that changes with the examples, their split or the preprocessing."""
+        parts = (self.train, self.validation, self.test)
+        shared = {id(part.features): part.features for part in parts}
+        # A CRC for the bulk: it is several times as fast, and the danger is accident, not forgery.
+        bulk = [(x.shape, zlib.crc32(np.ascontiguousarray(x).data)) for x in shared.values()]
+        digest = hashlib.sha256(repr((bulk, self.classes, self.columns)).encode())
+        for part in parts:
+            for numbers in (part.rows, part.offsets, part.labels[part.rows]):
+                digest.update(numbers.astype("<i8").tobytes())
+        if self.preprocessing:
+            fitted = self.preprocessing
+            digest.update(fitted.mean.tobytes() + fitted.scale.tobytes())
+            if fitted.components is not None:  # their last digits depend on the processor
+                digest.update(np.rint(fitted.components * 1000).astype("<i8").tobytes())
+        return digest.hexdigest()[:16]
+
+    def pooled(self) -> FederatedData:
+        """The same data with all training clients merged into one, for centralised training."""
+        options = {**self.options, "pooled": True}
+        return dataclasses.replace(self, train=self.train.pooled(), options=options)
+
+    def plot(self, kind: str = "labels", ax: Axes | None = None) -> Figure:
+        """Draws the training clients' "sizes", "labels" (who holds what) or image "examples"."""
+        from tffdp.data import plots
+
+        return plots.draw(self, kind, ax)
+
+    def __repr__(self) -> str:
+        return "\n  ".join([self.name, *(f"{key}: {text}" for key, text in self._summary())])
+
+    def _repr_html_(self) -> str:
+        rows = "".join(
+            f'<tr><th>{key}</th><td style="text-align:left">{html.escape(text)}</td></tr>'
+            for key, text in self._summary()
+        )
+        return f"<table><caption>{html.escape(self.name)}</caption>{rows}</table>"
+
+    def _summary(self) -> list[tuple[str, str]]:
+        train, validation = self.train, self.validation
+        sizes = f"{train.sizes.min():,} to {train.sizes.max():,} each"
+        classes = ", ".join(self.classes[:10]) + (", ..." if len(self.classes) > 10 else "")
+        shape = " x ".join(map(str, self.shape))
+        return [
+            ("training", f"{len(train):,} clients, {len(train.rows):,} examples ({sizes})"),
+            ("validation", f"{len(validation):,} clients, {len(validation.rows):,} examples"),
+            ("test", f"{len(self.test.rows):,} examples"),
+            ("inputs", f"{shape} {'pixels' if self.is_image else 'numbers'}"),
+            ("classes", f"{len(self.classes)} ({classes})"),
+            *(("note", caveat) for caveat in self.caveats),
+        ]

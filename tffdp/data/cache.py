@@ -1,0 +1,122 @@
+"""Converts a slow source once, a batch at a time, to arrays that are memory-mapped."""
+
+import hashlib
+import json
+import shutil
+import zipfile
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import filelock
+import numpy as np
+
+from tffdp.data import files
+from tffdp.data.pool import Pool, check_size, is_image
+from tffdp.errors import UsageError
+
+_FORMAT = 1
+
+
+class Batch(NamedTuple):
+    features: np.ndarray  # float32
+    labels: np.ndarray
+    ids: Sequence[str]
+    is_test: Sequence[bool]
+
+
+def converted(
+    sources: Sequence[Path], variant: str, read: Callable[[Path], Iterable[Batch]]
+) -> Pool:
+    """The examples that `read(scratch_folder)` gives, from the cache if `sources` are unchanged.
+
+    The pool's classes are left for the caller to name.
+    """
+    place = hashlib.sha256(bytes(sources[0].resolve())).hexdigest()[:12]
+    folder = files.cache_folder() / "converted" / f"{variant}-{place}"
+    stamp = _stamp(sources)
+    if pool := _open(folder, stamp):
+        return pool
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(folder.with_suffix(".lock")):
+            if not _open(folder, stamp):  # another process may have done it meanwhile
+                _convert(folder, stamp, read)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write to the cache {folder.parent}: {error.strerror}. Set TFFDP_CACHE to a "
+            "folder with room."
+        ) from None
+    pool = _open(folder, stamp)
+    assert pool
+    return pool
+
+
+def _stamp(sources: Sequence[Path]) -> str:
+    states = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sources]
+    return json.dumps([_FORMAT, states])
+
+
+def _open(folder: Path, stamp: str) -> Pool | None:
+    try:
+        with np.load(folder / "index.npz") as index:
+            if index["stamp"] != stamp:
+                return None
+            dtype, shape = str(index["dtype"]), tuple(index["shape"].tolist())
+            return Pool(
+                np.memmap(folder / "features", dtype, mode="r", shape=shape),
+                index["labels"],
+                classes=(),
+                is_test=index["is_test"] if index["is_test"].any() else None,
+                owners=index["owners"],
+                ids=index["ids"].tolist(),
+            )
+    except (OSError, EOFError, ValueError, zipfile.BadZipFile):  # absent, or damaged since
+        return None
+
+
+def _convert(folder: Path, stamp: str, read: Callable[[Path], Iterable[Batch]]) -> None:
+    """Works beside `folder` and renames at the end, so that a part is never taken for the whole."""
+    scratch = folder.with_suffix(".partial")
+    shutil.rmtree(scratch, ignore_errors=True)
+    result = scratch / "result"
+    result.mkdir(parents=True)
+    try:
+        if not _write(result, stamp, read(scratch), compact=True):
+            _write(result, stamp, read(scratch), compact=False)
+        shutil.rmtree(folder, ignore_errors=True)
+        result.rename(folder)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _write(folder: Path, stamp: str, batches: Iterable[Batch], *, compact: bool) -> bool:
+    """With `compact`, stores a pixel as a byte, and gives up if that would change one."""
+    labels: list[np.ndarray] = []
+    ids: list[str] = []
+    is_test: list[bool] = []
+    with (folder / "features").open("wb") as file:
+        for batch in batches:
+            features = batch.features
+            if compact and is_image(features):
+                levels = features * np.float32(255)
+                features = np.rint(levels).clip(0, 255).astype(np.uint8)
+                if np.abs(levels - features).max() > 1e-4:  # more than float32's own rounding
+                    return False
+            file.write(features.tobytes())
+            labels.append(batch.labels)
+            ids += batch.ids
+            is_test += batch.is_test
+            check_size("The source", len(ids) * features[0].size)
+    names, owners = np.unique(ids, return_inverse=True)
+    np.savez(
+        folder / "index.npz",
+        stamp=stamp,
+        dtype=features.dtype.name,
+        shape=(len(ids), *features.shape[1:]),
+        labels=np.concatenate(labels).astype(np.int32),
+        is_test=is_test,
+        owners=owners,
+        ids=names,
+    )
+    return True

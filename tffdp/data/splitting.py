@@ -1,0 +1,92 @@
+"""Splits a pool into training clients, validation data and a test set."""
+
+import numpy as np
+
+from tffdp.data.dataset import Clients
+from tffdp.data.partitions import Partition
+from tffdp.data.pool import Pool
+from tffdp.errors import UsageError
+
+_FEW_CLIENTS = 50  # with fewer, a held-out tenth of them is too small a sample
+
+
+def split(
+    pool: Pool,
+    *,
+    clients: int | None,
+    partition: Partition | None,
+    val_fraction: float,
+    test_fraction: float,
+    unit: str,
+    seed: int,
+) -> tuple[Clients, Clients, Clients, list[str]]:
+    """Training, validation and test data, and caveats. No partition keeps the pool's owners."""
+    # A stream for each step, so that one option does not reshuffle what another decides.
+    test_rng, client_rng, validation_rng = np.random.default_rng(seed).spawn(3)
+    is_test = np.zeros(len(pool.labels), bool) if pool.is_test is None else pool.is_test
+    rows, test_rows = np.flatnonzero(~is_test), np.flatnonzero(is_test)
+    caveats = []
+
+    if partition is None:
+        assert pool.owners is not None
+        rows = rows[_of_some_clients(pool.owners[rows], clients, client_rng)]
+    if pool.is_test is None:
+        groups = pool.owners if partition is None and pool.owners is not None else pool.labels
+        held = _hold_out(groups[rows], test_fraction, test_rng, whole=False)
+        rows, test_rows = rows[~held], rows[held]
+
+    if partition is None:
+        assert pool.owners is not None
+        owners, ids = pool.owners[rows], pool.ids
+        if np.isin(pool.owners[test_rows], owners).any():
+            caveats.append("Test examples belong to training clients; scores on them get no noise.")
+    else:
+        assert clients is not None
+        owners = partition.deal(pool.labels[rows], clients, client_rng)
+        ids = [str(client) for client in range(clients)]
+        if unit == "client":
+            caveats.append(
+                f"The clients are simulated (partition {partition}): one person's examples may "
+                "lie with several clients."
+            )
+
+    whole = unit == "client" and len(np.unique(owners)) >= _FEW_CLIENTS
+    held = _hold_out(owners, val_fraction, validation_rng, whole=whole)
+    if np.isin(owners[held], owners[~held]).any():
+        caveats.append("Validation rows belong to training clients; scores on them get no noise.")
+    return (
+        pool.group(rows[~held], owners[~held], ids),
+        pool.group(rows[held], owners[held], ids),
+        pool.group(test_rows, np.zeros_like(test_rows), ["test"]),
+        caveats,
+    )
+
+
+def _of_some_clients(owners: np.ndarray, count: int | None, rng: np.random.Generator) -> np.ndarray:
+    """Marks the rows of `count` clients, chosen at random; of all if there is no count."""
+    present = np.unique(owners)
+    if count is not None and count > len(present):
+        raise UsageError(
+            f"The data has {len(present):,} clients, not {count:,}. Ask for fewer, or give a "
+            "partition, such as iid, to deal the examples out again."
+        )
+    return np.isin(owners, rng.permutation(present)[:count])
+
+
+def _hold_out(
+    groups: np.ndarray, fraction: float, rng: np.random.Generator, *, whole: bool
+) -> np.ndarray:
+    """Marks a fraction of the groups if `whole`, else of each group's rows, never all of them."""
+    present, places, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    if not fraction:
+        return np.zeros(len(groups), bool)
+    # Rounding the running total keeps the overall fraction right even when groups are tiny.
+    wanted = np.diff(np.floor(np.cumsum(sizes) * fraction + 0.5), prepend=0)
+    counts = np.minimum(wanted, sizes - 1)
+    if whole or 2 * counts.sum() < wanted.sum():  # groups of one row have none to spare
+        count = min(max(1, round(fraction * len(present))), len(present) - 1)
+        return np.isin(groups, rng.permutation(present)[:count])
+    shuffled = np.lexsort((rng.random(len(groups)), places))
+    ranks = np.empty(len(groups), np.int64)
+    ranks[shuffled] = np.arange(len(groups)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    return ranks < counts[places]

@@ -5,11 +5,14 @@ import math
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import matplotlib
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 from matplotlib.textpath import text_to_path
@@ -22,9 +25,10 @@ from tffdp.errors import UsageError, real_number
 
 WIDTH = 6.0  # inches: the text width of an A4 or letter page
 FONT_SIZE = 9.0
+SMALL = 0.9  # the size of ticks and captions, as a fraction of the font size
 POINTS_PER_INCH = 72
 HANDLE_LENGTH = 3.0  # in font sizes: long enough to show a dash pattern beside the marker
-AS_TYPED = {"parse_math": False, "usetex": False}
+AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 Panel = tuple[Curves | Dots, Sequence[Group]]
 
@@ -68,10 +72,11 @@ def make_figure(
 def save_figure(figure: Figure, stem: Path) -> list[Path]:
     """Writes a PNG and a PDF whose bytes depend on nothing but the plot."""
     png, pdf = stem.with_suffix(".png"), stem.with_suffix(".pdf")
-    figure.savefig(png, dpi=200, metadata={"Software": None})
-    figure.set_layout_engine("none")  # Laying the figure out again would double the time.
-    with matplotlib.rc_context({"pdf.fonttype": 42}):  # Publishers refuse the default Type 3.
-        figure.savefig(pdf, metadata={"CreationDate": None, "Creator": None, "Producer": None})
+    # Fixing the layout once spares each format a trial drawing, which would double the time.
+    ConstrainedLayoutEngine().execute(figure)
+    figure.set_layout_engine(None)
+    figure.savefig(png, dpi=160, metadata={"Software": None})
+    figure.savefig(pdf, metadata={"CreationDate": None, "Creator": None, "Producer": None})
     return [png, pdf]
 
 
@@ -101,9 +106,9 @@ def _new_figure(
             rows, columns, place + 1, projection=projection, sharex=first, sharey=first
         )
         notes |= plot.draw(ax, shown)
-        _style(ax, font_size)
+        _style_axes(ax, font_size)
         if by_group:
-            title = _wrap(shown[0].label, 0.85 * width / columns, font_size)
+            title = _wrap(shown[0].label, 0.9 * width / columns, font_size)
             ax.set_title(title, fontsize=font_size, **AS_TYPED)
             if place % columns:
                 ax.set_ylabel("")
@@ -112,25 +117,24 @@ def _new_figure(
                 ax.set_xlabel("")
                 ax.tick_params(labelbottom=False)
 
-    title = _wrap(_data_title(drawn), width, font_size)
-    if title:
+    if title := _wrap(_data_title(drawn), width, font_size):
         figure.suptitle(title, fontsize=font_size, **AS_TYPED)
-    named_on_axes = by_group or isinstance(plots[0], Dots)
-    entries = _legend_entries([] if named_on_axes else drawn, width, font_size)
-    caption = _caption(notes, groups, drawn)
-    below = 0.0
-    if caption or not named_on_axes:
-        legend = figure.legend(loc="outside lower center", **entries)
-        _finish_legend(legend, caption, width, font_size)
-        below = legend.get_window_extent().height / figure.dpi
+    caption = _caption(notes, groups, drawn, width, font_size)
+    below: Artist
+    if by_group or isinstance(plots[0], Dots):  # The axes name the groups themselves.
+        below = figure.supxlabel(caption, **_caption_style(font_size))
+    else:
+        below = figure.legend(loc="outside lower center", **_legend(drawn, width, font_size))
+        _finish_legend(below, caption, font_size)
 
     line = font_size / POINTS_PER_INCH
     panel_height = max(width / columns * (0.5 if columns == 1 else 0.68), 15 * line)
     if isinstance(plots[0], Dots):
-        panel_height = max(2.6 * len(drawn), 4) * line + 3 * line
+        panel_height = (2.4 * len(drawn) + 3) * line
     elif kind == "3d":
         panel_height = 0.75 * width
-    figure.set_size_inches(width, rows * panel_height + below + 3 * line)
+    margins = below.get_window_extent().height / figure.dpi + 3 * line
+    figure.set_size_inches(width, rows * panel_height + margins)
     return figure
 
 
@@ -139,7 +143,7 @@ def _fill_users_axes(
 ) -> None:
     drawn = plot.drawable(groups)
     notes = plot.draw(ax, groups)
-    _style(ax, font_size)
+    _style_axes(ax, font_size)
     figure = ax.get_figure(root=True)
     assert figure is not None
     width = ax.bbox.width / figure.dpi
@@ -150,16 +154,16 @@ def _fill_users_axes(
         loc="upper center",
         bbox_to_anchor=(0.5, 0),
         bbox_transform=under_axis_label,
-        **_legend_entries([] if isinstance(plot, Dots) else drawn, width, font_size),
+        **_legend(drawn, width, font_size),
     )
-    _finish_legend(legend, _caption(notes, groups, drawn), width, font_size)
+    _finish_legend(legend, _caption(notes, groups, drawn, width, font_size), font_size)
 
 
-def _style(ax: Axes, font_size: float) -> None:
-    ax.tick_params(labelsize=0.9 * font_size)
+def _style_axes(ax: Axes, font_size: float) -> None:
+    ax.tick_params(labelsize=SMALL * font_size)
     for axis in [ax.xaxis, ax.yaxis, *([ax.zaxis] if hasattr(ax, "zaxis") else [])]:
         axis.label.set_fontsize(font_size)
-        axis.get_offset_text().set_fontsize(0.9 * font_size)
+        axis.get_offset_text().set_fontsize(SMALL * font_size)
     if ax.name == "3d":
         # Constrained layout does not see the z label, so the box leaves room for it.
         ax.set_box_aspect((4, 4, 3), zoom=0.88)  # type: ignore[call-arg, arg-type]
@@ -181,12 +185,20 @@ def _data_title(groups: Sequence[Group]) -> str:
     return f"Data: {', '.join(names)}{population}"
 
 
-def _caption(notes: set[str], groups: Sequence[Group], drawn: Sequence[Group]) -> str:
-    absent = [group.name for group in groups if group not in drawn]
-    return " ".join(sorted(notes) + [f"Nothing to draw for {', '.join(absent)}."] * bool(absent))
+def _caption(
+    notes: set[str], groups: Sequence[Group], drawn: Sequence[Group], width: float, font_size: float
+) -> str:
+    sentences = sorted(notes)
+    if absent := [group.name for group in groups if group not in drawn]:
+        sentences.append(f"Nothing to draw for {', '.join(absent)}.")
+    return _wrap(" ".join(sentences), width, SMALL * font_size)
 
 
-def _legend_entries(groups: Sequence[Group], width: float, font_size: float) -> dict:
+def _caption_style(font_size: float) -> dict[str, Any]:
+    return {"fontsize": SMALL * font_size, "color": "0.3", "multialignment": "center", **AS_TYPED}
+
+
+def _legend(groups: Sequence[Group], width: float, font_size: float) -> dict[str, Any]:
     """Returns the arguments of a legend with as many columns as fit in `width` inches."""
     beside_text = (HANDLE_LENGTH + 2) * font_size / POINTS_PER_INCH
     labels = [_wrap(group.label, width - beside_text, font_size) for group in groups]
@@ -196,7 +208,7 @@ def _legend_entries(groups: Sequence[Group], width: float, font_size: float) -> 
     return {
         "handles": [Line2D([], [], **group.style) for group in groups],
         "labels": labels,
-        "ncols": math.ceil(len(groups) / rows) if groups else 1,
+        "ncols": math.ceil(len(groups) / rows),
         "fontsize": font_size,
         "frameon": False,
         "handlelength": HANDLE_LENGTH,
@@ -205,10 +217,10 @@ def _legend_entries(groups: Sequence[Group], width: float, font_size: float) -> 
     }
 
 
-def _finish_legend(legend: Legend, caption: str, width: float, font_size: float) -> None:
-    legend.set_title(_wrap(caption, width, 0.9 * font_size), prop={"size": 0.9 * font_size})
-    legend.get_title().set(color="0.3", multialignment="center")
-    for text in [legend.get_title(), *legend.get_texts()]:
+def _finish_legend(legend: Legend, caption: str, font_size: float) -> None:
+    legend.set_title(caption)
+    legend.get_title().set(**_caption_style(font_size))
+    for text in legend.get_texts():
         text.set(**AS_TYPED)
 
 

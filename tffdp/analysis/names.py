@@ -49,7 +49,7 @@ def name_runs(logs: Sequence[Log]) -> list[Log]:
 
 
 def relabel(logs: Sequence[Log], labels: Labels | None) -> list[Log]:
-    """Renames runs or groups. A group's new name carries over to its runs."""
+    """Renames runs or groups. A group's new name carries over to its runs: new/seed0."""
     if labels is None:
         return list(logs)
     names = [log.name for log in logs]
@@ -58,9 +58,9 @@ def relabel(logs: Sequence[Log], labels: Labels | None) -> list[Log]:
     renamed = []
     for log in logs:
         group = new.get(log.group, log.group)
-        inherited = (
-            group + log.name[len(log.group) :] if log.name.startswith(log.group) else log.name
-        )
+        seed = log.name[len(log.group) :]
+        is_named_after_group = SEED_SUFFIX.sub("", log.name) == log.group
+        inherited = group + seed if is_named_after_group else log.name
         renamed.append(dataclasses.replace(log, name=new.get(log.name, inherited), group=group))
     for after in [log.name for log in renamed], [new.get(group, group) for group in groups]:
         name, count = Counter(after).most_common(1)[0]

@@ -3,15 +3,18 @@
 import dataclasses
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from tffdp.analysis.curves import Group, Points, draw_curve
+from tffdp.analysis.curves import THIN, Group, Points, draw_curve
 from tffdp.analysis.summary import shared_epsilon_interval, summarise
 
 ROUND, EPSILON, ACCURACY = "Round", "Privacy spent, ε", "Validation accuracy"
+PALE = THIN | {"linewidth": 0.9, "alpha": 0.45}
+GREY = PALE | {"color": "0.2"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,11 +34,13 @@ class Curves:
         notes = set()
         for group in self.drawable(groups):
             if self.training:
-                pale = {"marker": "", "linestyle": "-", "linewidth": 1, "alpha": 0.45}
-                notes |= draw_curve(ax, group, self.training, **pale)
-                notes.add("With markers: validation. Pale: the cohort during local training.")
+                look, overrides = ("Pale", PALE) if len(groups) > 1 else ("Grey", GREY)
+                notes |= draw_curve(ax, group, self.training, **overrides)
+                notes.add(f"{look}: the cohort during local training.")
             if group.has(self.points):
                 notes |= draw_curve(ax, group, self.points)
+                if self.training:
+                    notes.add("With markers: validation.")
         ax.set(**dict(zip(("xlabel", "ylabel", "zlabel"), self.axis_labels, strict=False)))
         if self.axis_labels[0] == ROUND:
             ax.xaxis.set_major_locator(
@@ -59,11 +64,11 @@ class Dots:
         notes = set()
         values = self._values(groups)
         for row, (group, seeds) in enumerate(values.items()):
-            style = group.style | {"linestyle": "", "markersize": 6}
+            style: dict[str, Any] = group.style | {"linestyle": "", "markersize": 6}
             ax.plot(seeds.mean(), row, label=group.name, zorder=3, **style)
             if len(seeds) > 1:
                 ax.plot(seeds, [row] * len(seeds), "|-", color=style["color"], lw=0.6, alpha=0.7)
-                notes.add("Marker: mean over seeds. Ticks: single seeds.")
+                notes.add(f"Marker: mean of {group.seeds}. Ticks: single seeds.")
         names = [textwrap.fill(group.label, 32) for group in values]
         ax.set_yticks(range(len(values)), names, parse_math=False, usetex=False)
         ax.set(xlabel=self.axis_label, ylabel="Run", ylim=(len(values) - 0.5, -0.5))
@@ -71,7 +76,7 @@ class Dots:
         ax.locator_params(axis="x", nbins=5)
         interval = shared_epsilon_interval([log for group in groups for log in group.logs])
         if self.column == "auc" and interval:
-            notes.add("AUC: mean validation accuracy over ε = {:.3f} to {:.3f}.".format(*interval))
+            notes.add("Area over ε = {:.3f} to {:.3f}, divided by its length.".format(*interval))
         return notes
 
     def _values(self, groups: Sequence[Group]) -> dict[Group, pd.Series]:
@@ -81,7 +86,9 @@ class Dots:
 
 
 def _columns(*names: str) -> Points:
-    return lambda metrics: metrics.assign(round=metrics.index)[list(names)]
+    return lambda metrics: pd.DataFrame(
+        {name: metrics.index if name == "round" else metrics[name] for name in names}
+    )
 
 
 def _accuracy_per_epsilon(metrics: pd.DataFrame) -> pd.DataFrame:
@@ -119,7 +126,7 @@ PLOTS: dict[str, Curves | Dots] = {
         f"{BOTH} at two rounds", (ROUND, "Marginal gain, Δaccuracy / Δε"), _marginal_gain
     ),
     "auc": Dots(
-        f"{BOTH} over a range of ε that the runs share", "auc", "Area under accuracy against ε"
+        f"{BOTH} over a range of ε that the runs share", "auc", "AUC of accuracy against ε"
     ),
     "test_accuracy": Dots("test_acc", "test_acc", "Final test accuracy"),
     "3d": Curves(BOTH, (ROUND, EPSILON, ACCURACY), _columns("round", "epsilon", "val_acc")),

@@ -75,6 +75,8 @@ def cautions(logs: Sequence[Log]) -> list[str]:
     has_curves = any(_privacy_utility_curve(log) is not None for log in logs)
     if has_curves and shared_epsilon_interval(logs) is None:
         found.append("The runs were evaluated over ranges of ε with no overlap, so auc is empty.")
+    if understated := [log.name for log in logs if _epsilon_stops_short(log)]:
+        found.append(f"ε is too low for {', '.join(understated)}: the last round has none logged.")
     if unfinished := [log.name for log in logs if not log.finished]:
         found.append(f"Not finished: {', '.join(unfinished)}.")
     return found
@@ -102,14 +104,16 @@ def recorded(logs: Sequence[Log], key: str) -> list:
 
 def _row(log: Log, interval: tuple[float, float] | None) -> dict[str, object]:
     epsilon = _final_epsilon(log)
-    val_acc = _last_measured(log, "val_acc")
+    # Both come from one evaluation: an earlier loss would hide that the last one was NaN.
+    evaluations = log.metrics[["val_acc", "val_loss"]].dropna(how="all")
+    val_acc, val_loss = evaluations.iloc[-1] if len(evaluations) else (math.nan, math.nan)
     return {
         "run": log.name,
         "group": log.group,
         "rounds": log.metrics.index[-1],
         "epsilon": epsilon,
         "val_acc": val_acc,
-        "val_loss": _last_measured(log, "val_loss"),
+        "val_loss": val_loss,
         "test_acc": _test_score(log, "test_acc"),
         "test_loss": _test_score(log, "test_loss"),
         "acc_per_epsilon": val_acc / epsilon if 0 < epsilon < math.inf else math.nan,
@@ -135,6 +139,11 @@ def _final_epsilon(log: Log) -> float:
     charged = math.inf if log.record["epsilon"] is None else float(log.record["epsilon"])
     # While a run goes on, its log may be ahead of its run.json.
     return charged if log.finished else float(np.fmax(charged, logged))
+
+
+def _epsilon_stops_short(log: Log) -> bool:
+    logged = log.metrics.epsilon.notna()
+    return "epsilon" not in log.record and logged.any() and not logged.iloc[-1]
 
 
 def _privacy_utility_curve(log: Log) -> pd.DataFrame | None:

@@ -3,6 +3,7 @@
 import html
 import re
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import pandas as pd
 
@@ -42,9 +43,14 @@ HEADINGS_IN_PRINT = {
 
 
 def as_text(table: pd.DataFrame, notes: Sequence[str]) -> str:
+    runs, *groups = _for_reading(table)
+    # With a ± in every cell, the whole table would wrap in a terminal.
+    groups = [
+        cells.drop(columns=["val_loss", "acc_per_epsilon"], errors="ignore") for cells in groups
+    ]
     blocks = [
         "\n".join("  ".join(row).rstrip() for row in _aligned(cells, str))
-        for cells in _for_reading(table)
+        for cells in [runs, *groups]
     ]
     return "\n\n".join([*blocks, "\n".join(notes)]).rstrip()
 
@@ -66,7 +72,7 @@ def as_latex(table: pd.DataFrame, notes: Sequence[str]) -> str:
     for cells in _for_reading(table):
         alignment = "".join("l" if column in TEXT_COLUMNS else "r" for column in cells)
         headings = [HEADINGS_IN_PRINT.get(column, column.capitalize()) for column in cells]
-        cells.loc[:, "epsilon":"epsilon"] = cells[["epsilon"]].replace("inf", "∞")
+        cells["epsilon"] = cells.epsilon.replace("inf", "∞")
         header, *rows = (
             " & ".join(row) + r" \\" for row in _aligned(cells, _escape_latex, headings)
         )
@@ -115,16 +121,13 @@ def _varies(table: pd.DataFrame, column: str) -> bool:
     return column in table and table[column].nunique(dropna=False) > 1
 
 
-def _cell(column: str, value: object) -> str:
+def _cell(column: str, value: Any) -> str:
     if pd.isna(value):
         return MISSING
     if column in TEXT_COLUMNS:
         return _one_line(str(value))
-    return format(round(value, 1) if column == "rounds" else value, _number_format(column))
-
-
-def _number_format(column: str) -> str:
-    return NUMBER_FORMATS.get(column, ".4f")
+    number = round(value, 1) if column == "rounds" else value
+    return format(number, NUMBER_FORMATS.get(column, ".4f"))
 
 
 def _mean_and_spread(column: str, mean: float, std: float) -> str:

@@ -1,0 +1,134 @@
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from tffdp.analysis import compare
+from tffdp.errors import UsageError
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def names(*paths, **options):
+    return compare(*paths, **options).table.run.tolist()
+
+
+def groups(*paths, **options):
+    return compare(*paths, **options).table.group.tolist()
+
+
+def test_a_folder_is_searched_for_runs_and_bare_logs(write, write_run):
+    write_run("runs/deep/er/run10")
+    write_run("runs/deep/er/run2")
+    write("runs/deep/er/run2/diagnostics.csv")
+    write("runs/mine.csv")
+    write("runs/.ipynb_checkpoints/mine-checkpoint.csv")
+    write("runs/patients.csv", "age,label\n30,1\n")
+    compare("runs").save("runs", kinds=[])
+    assert names("runs") == ["run2", "run10", "mine"]
+
+
+def test_reference_runs_are_compared_only_when_named(write_run):
+    write_run("runs/reference/flat")
+    with pytest.raises(UsageError, match="name runs/reference"):
+        compare("runs")
+    write_run("runs/mine")
+    assert names("runs") == names(".") == ["mine"]
+    assert names("runs", "runs/reference") == ["mine", "flat"]
+
+
+def test_runs_paths_and_lists_keep_their_order_and_count_once(write, write_run):
+    run = SimpleNamespace(path=Path(write_run("z")))
+    assert names([run, write("a.csv")], "z/metrics.csv", Path("a.csv").resolve()) == ["z", "a"]
+
+
+def test_equal_names_are_told_apart(write, write_run):
+    assert names(write("x/a/log.csv"), write("x/b/log.csv")) == ["a/log", "b/log"]
+    assert names(write_run("flat"), write("flat.csv")) == ["flat", "flat.csv"]
+
+
+def test_seeds_of_one_experiment_are_a_group(seeds, write_run):
+    assert names(seeds) == ["cosine/seed0", "cosine/seed1", "cosine/seed2", "flat"]
+    assert groups(seeds) == ["cosine"] * 3 + ["flat"]
+    assert groups(seeds, write_run("old/cosine")) == ["runs/cosine"] * 3 + ["flat", "old/cosine"]
+
+
+def test_other_settings_or_a_repeated_seed_stay_out_of_the_group(seeds, write_run):
+    write_run("runs/cosine/seed3", experiment="another", seed=3)
+    write_run("runs/copy", experiment="cosine", seed=0)
+    assert groups("runs/cosine", "runs/copy") == ["cosine"] * 3 + ["cosine/seed3", "copy"]
+
+
+def test_an_unfinished_seed_stays_out_of_the_group(seeds, write_run):
+    write_run("runs/cosine/seed3", experiment="cosine", seed=3, stop_reason=None)
+    with pytest.warns(UserWarning, match="Not finished: cosine/seed3"):
+        assert groups("runs/cosine") == ["cosine"] * 3 + ["cosine/seed3"]
+
+
+def test_bare_logs_are_grouped_by_their_seed_suffix(write):
+    files = [write(f"{name}.csv") for name in ["flat_seed0", "flat_seed1", "lr1", "lr2"]]
+    assert groups(files) == ["flat", "flat", "lr1", "lr2"]
+
+
+@pytest.mark.parametrize("labels", [{"cosine": "A", "flat": "B"}, ["A", "B"]])
+def test_labels_rename_groups_and_their_runs(labels, seeds):
+    assert names(seeds, labels=labels) == ["A/seed0", "A/seed1", "A/seed2", "B"]
+    assert groups(seeds, labels=labels) == ["A", "A", "A", "B"]
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        ({"cosin": "A"}, "No run is named 'cosin'. The names are: cosine, flat"),
+        (["A"], "needs 2"),
+        ({"cosine": "flat"}, "the name 'flat'"),
+    ],
+)
+def test_bad_labels_are_refused(labels, message, seeds):
+    with pytest.raises(UsageError, match=message):
+        compare(seeds, labels=labels)
+
+
+def test_what_cannot_be_used_in_a_folder_is_left_out_with_a_warning(log, write, write_run):
+    write_run("runs/done")
+    write_run("runs/starting", log.splitlines(keepends=True)[0])
+    write("runs/nothing.csv", "")
+    with pytest.warns(UserWarning, match="no rounds yet"), pytest.warns(match="nothing.csv"):
+        assert names("runs") == ["done"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"format": 2}', "format 2.*Upgrade"),
+        ('{"format": 1', "Cannot read a/run.json"),
+        ("[]", "JSON object"),
+        ('{"epsilon": "three"}', "epsilon cannot be 'three'"),
+    ],
+)
+def test_a_bad_record_is_refused(text, message, write):
+    write("a/metrics.csv")
+    write("a/run.json", text)
+    with pytest.raises(UsageError, match=message):
+        compare("a")
+
+
+@pytest.mark.parametrize(
+    ("paths", "message"),
+    [([], "at least one"), (["no"], "no does not exist"), ([3], "int"), (["."], "No runs in")],
+)
+def test_bad_paths_are_refused(paths, message):
+    with pytest.raises(UsageError, match=message):
+        compare(*paths)
+
+
+def test_comparing_loads_neither_tensorflow_nor_pyplot(write):
+    program = (
+        "import sys; from tffdp.analysis import compare;"
+        f"compare({str(Path(write('a.csv')).resolve())!r}).plot('loss');"
+        "print(sorted({'tensorflow', 'matplotlib.pyplot'} & set(sys.modules)))"
+    )
+    root = Path(__file__).parents[2]
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=root).strip() == b"[]"

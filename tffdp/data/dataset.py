@@ -66,6 +66,11 @@ class Column:
     name: str
     categories: tuple[str, ...] | None = None
 
+    @property
+    def width(self) -> int:
+        """How many inputs it takes up."""
+        return len(self.categories) if self.categories else 1
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Preprocessing:

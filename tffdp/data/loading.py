@@ -68,8 +68,7 @@ def load(
     if test_fraction is not None:
         test_fraction = real_number("test_fraction", test_fraction, zero=True, below=1)
     if drop_columns is not None:
-        several = np.iterable(drop_columns) and not isinstance(drop_columns, str)
-        drop_columns = list(map(str, drop_columns if several else [drop_columns]))
+        drop_columns = [str(column) for column in np.atleast_1d(drop_columns)]
 
     name, read = sources.resolve(source)
     reader_options = _given(
@@ -84,6 +83,7 @@ def load(
         if option not in inspect.signature(read).parameters:
             raise UsageError(f"{option} does not apply to {name}. Leave it out.")
     standardize = _switch("standardize", standardize)
+    test_name = None if test is None else sources.resolve(test)[0]
     pool = read(**reader_options)
 
     if pool.is_test is not None and test_fraction is not None:
@@ -107,8 +107,6 @@ def load(
         seed=split_seed,
     )
     fitted, fit_caveats = preprocessing.fit(train, pool.columns, standardize=standardize, pca=pca)
-    if test is not None:
-        reader_options["test"] = sources.resolve(test)[0]
     return FederatedData(
         name,
         train,
@@ -128,7 +126,7 @@ def load(
             test_fraction=test_fraction,
             standardize=standardize,
             pca=pca,
-            **reader_options,
+            **reader_options | {"test": test_name},
         ),
     )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import matplotlib.pyplot as plt
@@ -28,8 +29,7 @@ def draw(data: FederatedData, kind: str, ax: Axes | None) -> Figure:
     if ax is None:
         figure, ax = plt.subplots(figsize=(7, 4.4), layout="constrained")
         plt.close(figure)  # else a notebook shows it twice
-    with plt.rc_context({"text.parse_math": False}):  # a class may be named "$5 to $10"
-        ax.set_title(f"{data.name}: {kinds[kind](data, ax)}")
+    ax.set_title(f"{data.name}: {kinds[kind](data, ax)}", parse_math=False)
     root = ax.figure.figure
     assert isinstance(root, Figure)
     return root
@@ -62,11 +62,11 @@ def _labels(data: FederatedData, ax: Axes) -> str:
     else:
         ax.set_xlabel("Client")
         rotation = 90 if sum(map(len, train.ids)) > 50 else 0
-        ax.set_xticks(range(len(train)), train.ids, rotation=rotation)
+        ax.set_xticks(range(len(train)), _plain(train.ids), rotation=rotation)
     image = ax.imshow(shares.T, cmap="Blues", vmin=0, aspect="auto", interpolation="nearest")
     ax.figure.colorbar(image, ax=ax, label="Share of the client's examples")
     ticks = range(0, len(data.classes), -(-len(data.classes) // _MOST_TICKS))
-    ax.set_yticks(ticks, [data.classes[tick] for tick in ticks])
+    ax.set_yticks(ticks, _plain(data.classes[tick] for tick in ticks))
     ax.set_ylabel("Class")
     return f"classes held by {len(shown)} of {len(train):,} clients"
 
@@ -84,9 +84,14 @@ def _examples(data: FederatedData, ax: Axes) -> str:
     picture = grid.reshape(len(shown) * (height + 2), -1, *data.shape[2:])
     picture = (picture - np.nanmin(picture)) / (np.nanmax(picture) - np.nanmin(picture) or 1)
     ax.imshow(np.nan_to_num(picture, nan=1) if picture.shape[2:] > (1,) else picture, cmap="gray_r")
-    ax.set_yticks((np.arange(len(shown)) + 0.5) * (height + 2), [train.ids[i] for i in shown])
+    ax.set_yticks((np.arange(len(shown)) + 0.5) * (height + 2), _plain(train.ids[i] for i in shown))
     ax.set(xlabel="Examples, in order of class", ylabel="Client", xticks=[])
     return f"examples of {len(shown)} clients"
+
+
+def _plain(names: Iterable[str]) -> list[str]:
+    """Keeps a class named "$5 to $10" from being set as mathematics."""
+    return [name.replace("$", r"\$") for name in names]
 
 
 def _spread(count: int, most: int) -> np.ndarray:

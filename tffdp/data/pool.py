@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import string
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -65,6 +65,17 @@ class Pool:
 
 def is_image(features: np.ndarray) -> bool:
     return features.ndim == 3 or (features.ndim == 4 and features.shape[-1] in (1, 3, 4))
+
+
+def numbered(ids: Iterable[str]) -> tuple[np.ndarray, list[str]]:
+    """Each id's place among the distinct ids, and those, in order of appearance."""
+    places: dict[str, int] = {}
+    return np.array([places.setdefault(id_, len(places)) for id_ in ids]), list(places)
+
+
+def check_classes(name: str, count: int) -> None:
+    if not 2 <= count <= MAX_CLASSES:
+        raise UsageError(f"{name} must hold 2 to {MAX_CLASSES:,} classes, but holds {count:,}.")
 
 
 def check_size(name: str, values: int) -> None:

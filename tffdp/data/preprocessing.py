@@ -35,7 +35,7 @@ def fit(
         scale = np.sqrt(sum(np.square(batch - mean).sum(axis=0) for batch in batches()) / count)
         scale[scale == 0] = 1
         if columns:  # a rare category's indicator would become huge
-            widths = [len(column.categories or "1") for column in columns]
+            widths = [column.width for column in columns]
             scale[np.repeat([bool(column.categories) for column in columns], widths)] = 1
         caveats.append("Inputs are standardised by the training data's exact means and deviations.")
     if pca is not None:

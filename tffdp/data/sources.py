@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from tffdp.data import cifar, emnist, idx, small, synthetic
+from tffdp.data import arrays, cells, cifar, emnist, idx, leaf, small, synthetic, tables
 from tffdp.data.pool import Pool
 from tffdp.errors import UsageError, one_of
 
@@ -27,6 +27,8 @@ _NAMED: dict[str, Reader] = {
 NAMES = (*_NAMED, "synthetic:ALPHA,BETA")
 
 _BY_SUFFIX: dict[str, Reader] = {
+    **dict.fromkeys(cells.SUFFIXES, tables.read),
+    ".npz": arrays.read,
     **dict.fromkeys([".sqlite", ".sqlite3", ".db", ".lzma", ".xz"], emnist.read),
     ".bin": cifar.read_sample,
 }
@@ -47,12 +49,18 @@ def resolve(source: object) -> tuple[str, Reader]:
         name = Path(os.path.normpath(path.absolute())).name
         # Results on a file of the user's must not pass for results on a published data set.
         return f"local-{name}" if name.lower() in _NAMED else name, partial(_reader_of(path), path)
-    raise UsageError(f"Cannot load a {type(source).__name__}.")
+    if cells.is_frame(source):
+        return "dataframe", partial(tables.read, source)
+    if arrays.is_client_data(source):
+        return "client-data", partial(arrays.read_client_data, source)
+    return "arrays", partial(arrays.read, source)
 
 
 def _reader_of(path: Path) -> Reader:
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an overlong name)
         raise UsageError(f"There is no file or folder {path}.")
+    if path.is_dir():
+        return leaf.read if leaf.shards_in(path) and not cells.files_in(path) else tables.read
     if path.suffix.lower() not in _BY_SUFFIX:
         raise UsageError(
             f"Cannot tell how to read {path.name}. Give a folder, or a file that ends in one of "

@@ -77,15 +77,15 @@ def _hold_out(
     groups: np.ndarray, fraction: float, rng: np.random.Generator, *, whole: bool
 ) -> np.ndarray:
     """Marks a fraction of the groups if `whole`, else of each group's rows, never all of them."""
-    present, places, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     if not fraction:
         return np.zeros(len(groups), bool)
-    # Rounding the running total keeps the overall fraction right even when groups are tiny.
-    wanted = np.diff(np.floor(np.cumsum(sizes) * fraction + 0.5), prepend=0)
-    counts = np.minimum(wanted, sizes - 1)
-    if whole or 2 * counts.sum() < wanted.sum():  # groups of one row have none to spare
+    present, places, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    wanted, spare = max(1, round(fraction * len(groups))), len(groups) - len(present)
+    if whole or 2 * spare < wanted:  # groups of one row have none to spare
         count = min(max(1, round(fraction * len(present))), len(present) - 1)
         return np.isin(groups, rng.permutation(present)[:count])
+    # Rounding the running total keeps the overall fraction right even when groups are tiny.
+    counts = np.diff(np.cumsum(sizes - 1) * min(wanted, spare) // spare, prepend=0)
     shuffled = np.lexsort((rng.random(len(groups)), places))
     ranks = np.empty(len(groups), np.int64)
     ranks[shuffled] = np.arange(len(groups)) - np.repeat(np.cumsum(sizes) - sizes, sizes)

@@ -1,0 +1,87 @@
+import contextlib
+import http.server
+import socket
+import sqlite3
+import threading
+
+import numpy as np
+import pytest
+
+from tffdp.data import files
+from tffdp.data.tf_example import Example
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch, tmp_path):
+    """Points every download at a closed port, and hides TFF's own copy of EMNIST."""
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/"
+    monkeypatch.setattr(files, "URLS", dict.fromkeys(files.URLS, url))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+
+
+@pytest.fixture
+def bare_machine(monkeypatch, tmp_path):
+    """No data anywhere. Returns a folder with the empty $TFFDP_DATA and cache under it."""
+    monkeypatch.setenv("TFFDP_DATA", str(tmp_path / "data"))
+    monkeypatch.setenv("TFFDP_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(files, "SYSTEM_FOLDER", tmp_path / "system")
+    return tmp_path
+
+
+@pytest.fixture
+def server(offline, bare_machine, monkeypatch):
+    """Serves its `content` by file name. With `cut` set, it hangs up half way."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = self.server.content.get(self.path.lstrip("/"))
+            self.send_response(404 if body is None else 200)
+            self.send_header("Content-Length", len(body or b""))
+            self.end_headers()
+            if body:
+                self.wfile.write(body[: len(body) // 2] if self.server.cut else body)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as served:
+        served.content, served.cut = {}, False
+        url = f"http://127.0.0.1:{served.server_port}/"
+        monkeypatch.setattr(files, "URLS", dict.fromkeys(files.URLS, url))
+        threading.Thread(target=served.serve_forever, args=(0.01,)).start()
+        yield served
+        served.shutdown()
+
+
+@pytest.fixture
+def write_database():
+    """Writes a TFF database in which each of three writers has 4 + 1 images of one shade."""
+
+    def record(shade, label):
+        example = Example()
+        example.features.entries.add(key="pixels").value.float_list.value.extend([shade] * 784)
+        example.features.entries.add(key="label").value.int64_list.value.append(label)
+        return example.SerializeToString()
+
+    def write(path, shade=204 / 255):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)
+        with contextlib.closing(sqlite3.connect(path)) as database, database:
+            database.executescript(
+                "CREATE TABLE examples (split_name, client_id, serialized_example_proto);"
+                "CREATE TABLE client_metadata (client_id, split_name, num_examples);"
+            )
+            for split, count in (("digits_only_train", 4), ("digits_only_test", 1)):
+                rows = [(split, w, record(shade, n)) for n in range(count) for w in "abc"]
+                database.executemany("INSERT INTO examples VALUES (?, ?, ?)", rows)
+                sizes = [(writer, split, count) for writer in "abc"]
+                database.executemany("INSERT INTO client_metadata VALUES (?, ?, ?)", sizes)
+        return path
+
+    return write
+
+
+@pytest.fixture
+def xy():
+    """200 rows whose first input is the row's number."""
+    return np.stack([np.arange(200.0), np.arange(200) % 7], axis=1), np.arange(200) % 4

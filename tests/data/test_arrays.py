@@ -1,0 +1,106 @@
+import tracemalloc
+import types
+
+import numpy as np
+import pytest
+
+from tffdp.data import load, pool
+from tffdp.errors import UsageError
+
+WHOLE = {"val_fraction": 0, "test_fraction": 0}
+X, Y = np.ones((4, 2)), np.array([0, 1, 0, 1])
+
+
+def client_data(elements):
+    dataset = types.SimpleNamespace(as_numpy_iterator=lambda: iter(elements))
+    return types.SimpleNamespace(client_ids=["a"], create_tf_dataset_for_client=lambda _: dataset)
+
+
+def test_forms_of_the_same_clients_agree(xy, tmp_path):
+    x, y = xy
+    ids = np.arange(200) // 100
+    np.savez(tmp_path / "own.npz", X=x, y=y, client_ids=ids)
+    pairs = [(x[:100], y[:100]), (x[100:].tolist(), y[100:, None])]
+    sources = [(x, y, ids), pairs, dict(zip("ab", pairs, strict=True)), tmp_path / "own.npz"]
+    loaded = [load(source, **WHOLE) for source in sources]
+    assert len({data.fingerprint for data in loaded}) == 1
+    assert (loaded[2].train.ids, loaded[2].preprocessing) == (("a", "b"), None)
+    np.testing.assert_array_equal(loaded[0].train[1][0], x[100:])
+
+
+def test_only_images_are_scaled():
+    images = load((np.full((4, 5, 5), 255, np.uint8), Y), **WHOLE)
+    counts = load((np.full((4, 25), 255, np.uint8), Y), **WHOLE)
+    assert (images.is_image, images.train[0][0].max()) == (True, 1)
+    assert (counts.is_image, counts.train[0][0].max()) == (False, 255)
+
+
+def test_a_test_set_shares_the_classes(tmp_path):
+    train, test = (X, ["dog", "cat", "dog", "cat"]), (X[:2], ["emu", "dog"])
+    data = load(train, test=test)
+    assert (data.classes, data.test[0][1].tolist()) == (("cat", "dog", "emu"), [2, 1])
+    np.savez(tmp_path / "a.npz", x_train=X, y_train=train[1], x_test=test[0], y_test=test[1])
+    assert load(tmp_path / "a.npz").fingerprint == data.fingerprint
+    with pytest.raises(UsageError, match="test_fraction does not apply"):
+        load(train, test=test, test_fraction=0.1)
+
+
+def test_client_data():
+    source = client_data([{"pixels": x, "digit": y, "extra": 0} for x, y in zip(X, Y, strict=True)])
+    data = load(source, label_column="digit", drop_columns="extra", test=source, val_fraction=0)
+    assert (data.train.ids, data.train[0][1].tolist()) == (("a",), Y.tolist())
+    assert len(data.test.rows) == 4
+    with pytest.raises(UsageError, match="hold pixels, digit, extra"):
+        load(source)
+
+
+def test_memory_follows_the_number_of_examples():
+    ids = np.concatenate([np.zeros(100_000, int), np.repeat(np.arange(1, 1001), 10)])
+    source = np.ones((len(ids), 20), np.float32), ids % 2, ids
+    tracemalloc.start()
+    data = load(source, standardize=True, **WHOLE)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (len(data.train), data.train.sizes.max()) == (1001, 100_000)
+    assert peak < 15 * source[0].nbytes  # padding to the largest client would take 900 times
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ((X, Y[:3]), "4 inputs but 3 labels"),
+        ((X, np.eye(4)), "one-hot"),
+        ((X, Y / 2), "label 0.5 in row 1"),
+        ((X, -Y), "label -1, outside"),
+        ((X, Y * 0), "holds 1"),
+        ((X, ["a", None, "b", "a"]), "y is blank in row 1"),
+        ((X, Y, [1, 2, np.nan, 3]), "client_ids is blank in row 2"),
+        ((X, Y, [1, 2]), "client ids of shape"),
+        ((X * [[1], [1], [np.inf], [1]], Y), "row 2 of x"),
+        (([["a"]] * 4, Y), "array of numbers"),
+        ([(X, Y), (X[:0], Y[:0])], "Client 1 has no examples"),
+        ([(X, Y), (X[:, :1], Y)], "of one kind"),
+        ([X, Y], "Client 0 is not an"),
+        (((X, Y), (X, Y)), "test=test"),
+        (client_data([(X, Y)]), "not batches"),
+    ],
+)
+def test_bad_arrays(source, message):
+    with pytest.raises(UsageError, match=message):
+        load(source)
+
+
+def test_bad_npz_files(tmp_path, monkeypatch):
+    path = tmp_path / "a.npz"
+    np.savez(path, x=X.astype(object), y=Y)
+    with pytest.raises(UsageError, match="plain arrays"):
+        load(path)
+    np.savez(path, x=X, y=Y, clients=Y)
+    with pytest.raises(UsageError, match="holds x, y, clients"):
+        load(path)
+    monkeypatch.setattr(pool, "MAX_VALUES", 10)
+    with pytest.raises(UsageError, match="the limit"):
+        load(path)
+    path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(UsageError, match="cut short"):
+        load(path)

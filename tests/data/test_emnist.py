@@ -1,0 +1,130 @@
+import contextlib
+import lzma
+import sqlite3
+import struct
+
+import numpy as np
+import pytest
+
+from tffdp.data import emnist, load, tf_example
+from tffdp.errors import UsageError
+
+unofficial = pytest.mark.filterwarnings("ignore:This is not the official")
+
+
+def test_real_writers(real_data):
+    path = real_data / "femnist/emnist_subset300.sqlite.lzma"
+    digits, characters = load(path, val_fraction=0), load(path, val_fraction=0, only_digits=False)
+    counts = [(len(d.train), len(d.train.rows), len(d.test.rows)) for d in (digits, characters)]
+    assert counts == [(292, 29_076, 3306), (300, 41_226, 4734)]
+    assert (len(digits.classes), len(characters.classes)) == (10, 62)
+    assert digits.name == path.name
+    assert isinstance(digits.train.features, np.memmap)
+    assert digits.train.features.dtype == np.uint8
+    images, _ = digits.train[0]
+    assert (np.median(images), images.max()) == (0, 1)
+
+
+def test_records_are_parsed_whatever_their_layout():
+    def field(number, content):
+        size = len(content)
+        length = bytes([size]) if size < 128 else bytes([size & 127 | 128, size >> 7])
+        return bytes([number << 3 | 2]) + length + content
+
+    pixels = np.linspace(0, 1, 784, dtype="<f4")
+    label = field(1, field(1, b"label") + field(2, field(3, field(1, b"\x07"))))
+    one_by_one = b"".join(b"\x0d" + struct.pack("<f", pixel) for pixel in pixels)
+    for floats in (field(1, pixels.tobytes()), one_by_one):
+        image = field(1, field(1, b"pixels") + field(2, field(2, floats)))
+        for record in (field(1, label + image), field(1, image + label)):
+            parsed, digit = tf_example.parse_image(record)
+            assert digit == 7
+            np.testing.assert_array_equal(parsed.ravel(), pixels)
+
+
+@pytest.mark.parametrize(("shade", "dtype"), [(204 / 255, np.uint8), (2 / 9, np.float32)])
+def test_pixels_become_bytes_only_without_loss(tmp_path, write_database, shade, dtype):
+    data = load(write_database(tmp_path / "a.sqlite", shade), val_fraction=0)
+    assert data.train.features.dtype == dtype
+    np.testing.assert_allclose(data.train[1][0], 1 - shade, atol=1e-7)
+    assert data.train[1][1].tolist() == [0, 1, 2, 3]
+
+
+def test_conversion_happens_once_for_each_state_of_a_file(tmp_path, write_database, monkeypatch):
+    path = write_database(tmp_path / "a.sqlite")
+    first = load(path).fingerprint
+    with monkeypatch.context() as patch:
+        patch.delattr(emnist, "_batches")
+        assert load(path).fingerprint == first
+    assert load(write_database(path, shade=1.0)).fingerprint != first
+
+
+def test_interrupted_and_damaged_conversions_are_redone(bare_machine, write_database, monkeypatch):
+    path, batches = write_database(bare_machine / "a.sqlite"), emnist._batches
+
+    def interrupted(*arguments):
+        yield from batches(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(emnist, "_batches", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            load(path)
+    assert not list(bare_machine.rglob("features"))
+    whole = load(path).fingerprint
+    for name in ("features", "index.npz"):
+        (stored,) = bare_machine.rglob(name)
+        stored.write_bytes(stored.read_bytes()[:500])
+        assert load(path).fingerprint == whole
+
+
+def test_other_writers_under_the_official_name_are_flagged(bare_machine, write_database):
+    write_database(bare_machine / "data/emnist/emnist_all.sqlite")
+    with pytest.warns(UserWarning, match="not the official federated EMNIST: it has 12 training"):
+        assert "not the official" in load("emnist").caveats[0]
+
+
+@unofficial
+def test_tffs_copy_is_used_only_if_whole(server, bare_machine, write_database):
+    copy = write_database(bare_machine / "home/.tff/emnist_all.sqlite")
+    whole = load("emnist").fingerprint
+    server.content["emnist_all.sqlite.lzma"] = lzma.compress(copy.read_bytes())
+    copy.write_bytes(copy.read_bytes()[:-4096])
+    with pytest.warns(UserWarning, match="Ignoring .* cut short"):
+        assert load("emnist").fingerprint == whole
+    assert not list((bare_machine / "cache").rglob("*.sqlite"))
+
+
+@pytest.mark.parametrize("suffix", [".sqlite", ".sqlite.lzma"])
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_truncated_files(tmp_path, write_database, suffix, share):
+    content = write_database(tmp_path / "whole").read_bytes()
+    content = lzma.compress(content) if suffix.endswith("lzma") else content
+    path = tmp_path / f"cut{suffix}"
+    path.write_bytes(content[: int(len(content) * share)])
+    with pytest.raises(UsageError, match="cut short"):
+        load(path)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        ("DELETE FROM examples WHERE rowid = 1", "lists 15 examples but holds 14"),
+        ("UPDATE examples SET serialized_example_proto = x'ff01'", "not a tf.train.Example"),
+        ("UPDATE client_metadata SET split_name = 'train'", "no split 'digits_only_train'"),
+    ],
+)
+def test_wrong_content(tmp_path, write_database, damage, message):
+    path = write_database(tmp_path / "a.sqlite")
+    with contextlib.closing(sqlite3.connect(path)) as database, database:
+        database.execute(damage)
+    with pytest.raises(UsageError, match=message):
+        load(path)
+
+
+def test_unpacking_has_a_limit(tmp_path, write_database, monkeypatch):
+    path = tmp_path / "a.sqlite.lzma"
+    path.write_bytes(lzma.compress(write_database(tmp_path / "whole").read_bytes()))
+    monkeypatch.setattr(emnist, "MAX_UNPACKED_BYTES", 1000)
+    with pytest.raises(UsageError, match="the limit"):
+        load(path)

@@ -1,0 +1,124 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from sklearn.decomposition import PCA
+
+from tffdp.data import load
+from tffdp.errors import UsageError
+
+
+def test_loading_imports_nothing_heavy(tmp_path, write_database):
+    code = (
+        "import sys; from tffdp.data import load; load(sys.argv[1]);"
+        "print({'tensorflow', 'sklearn', 'matplotlib', 'pooch'} & sys.modules.keys())"
+    )
+    command = [sys.executable, "-c", code, write_database(tmp_path / "a.sqlite")]
+    assert subprocess.check_output(command, text=True).strip() == "set()"
+
+
+def test_validation_holds_out_whole_clients(xy):
+    data = load(xy, clients=50)
+    assert (len(data.train), len(data.validation)) == (45, 5)
+    assert not set(data.train.ids) & set(data.validation.ids)
+    assert not any("Validation" in caveat for caveat in data.caveats)
+
+
+@pytest.mark.parametrize(("clients", "unit"), [(49, "client"), (50, "example")])
+def test_validation_holds_out_rows(xy, clients, unit):
+    data = load(xy, clients=clients, unit=unit)
+    assert (len(data.train), len(data.validation.rows)) == (clients, 16)
+    assert any("Validation rows belong to training clients" in caveat for caveat in data.caveats)
+
+
+def test_clients_of_one_row_are_held_out_whole(xy):
+    data = load((*xy, np.arange(200)))
+    assert (len(data.train), len(data.validation), len(data.test.rows)) == (144, 16, 40)
+
+
+def test_nothing_is_held_out_on_request(xy):
+    data = load(xy, val_fraction=0, test_fraction=0)
+    assert (len(data.train.rows), len(data.validation), len(data.test)) == (200, 0, 0)
+
+
+def test_some_natural_clients_or_a_new_deal(xy):
+    source = (*xy, np.arange(200) // 10)
+    some = load(source, clients=5, val_fraction=0, test_fraction=0)
+    dealt = load(source, clients=5, partition="iid", val_fraction=0, test_fraction=0)
+    assert (some.train.sizes.tolist(), dealt.train.sizes.tolist()) == ([10] * 5, [40] * 5)
+    assert load(source, clients=5, split_seed=1).train.ids != some.train.ids
+    with pytest.raises(UsageError, match="has 20 clients, not 21"):
+        load(source, clients=21)
+
+
+def test_the_test_set_does_not_depend_on_the_partition(xy):
+    one, other = load(xy, clients=3), load(xy, clients=9, partition="shards:2")
+    np.testing.assert_array_equal(one.test.rows, other.test.rows)
+
+
+def test_options_load_the_same_data_again(xy):
+    data = load(xy, clients=np.int64(4), partition="Dirichlet:.50", pca=np.int64(1))
+    assert data.options["partition"] == "dirichlet:0.5"
+    assert load(xy, **json.loads(json.dumps(data.options))).fingerprint == data.fingerprint
+
+
+def test_the_fingerprint_follows_content_split_and_preprocessing(xy):
+    x, y = xy
+    changed = x.copy()
+    changed[77, 1] += 1
+    options = [{}, {"split_seed": 1}, {"clients": 3}, {"pca": 1}, {"pca": 2}, {"standardize": True}]
+    variants = [load(xy, **option) for option in options]
+    variants += [load((changed, y)), load((x, y[::-1])), load(xy).pooled()]
+    assert len({data.fingerprint for data in variants}) == len(variants)
+
+
+def test_pooled(xy):
+    data = load(xy)
+    assert len(data.pooled().train) == 1
+    np.testing.assert_array_equal(data.pooled().train.rows_of(0), data.train.rows)
+
+
+def test_display(xy):
+    data = load((xy[0], np.where(xy[1], "<b>", "a")), clients=4)
+    assert "training: 4 clients, 144 examples" in repr(data)
+    assert "&lt;b&gt;" in data._repr_html_()
+
+
+def test_preprocessing_is_fitted_to_the_training_rows():
+    data = load("breast-cancer", pca=3)
+    fitted, (x, _) = data.preprocessing, data.pooled().train[0]
+    scaled = (x - fitted.mean) / fitted.scale
+    np.testing.assert_allclose(scaled.mean(axis=0), 0, atol=1e-5)
+    np.testing.assert_allclose(scaled.std(axis=0), 1, atol=1e-5)
+    np.testing.assert_allclose(fitted.components.T, PCA(3).fit(scaled).components_, atol=1e-4)
+    assert "standardised" in data.caveats[-2]
+    assert "PCA" in data.caveats[-1]
+    assert load("breast-cancer", standardize=False).preprocessing is None
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        ("mnsit", {}, "Did you mean 'mnist'"),
+        ("missing.csv", {}, "no file or folder"),
+        (__file__, {}, "Cannot tell how to read"),
+        (None, {}, "Cannot load this NoneType"),
+        ("synthetic", {}, "synthetic:ALPHA,BETA"),
+        ("synthetic:-1,1", {}, "ALPHA must be"),
+        ("emnist", {"only_digits": False}, "only_digits does not apply to emnist"),
+        ("emnist", {"label_column": "y"}, "label_column does not apply"),
+        ("emnist", {"clients": 0}, "clients must be"),
+        ("emnist", {"val_fraction": 1}, "val_fraction must be"),
+        ("emnist", {"test_fraction": float("nan")}, "test_fraction must be"),
+        ("emnist", {"split_seed": -1}, "split_seed must be"),
+        ("emnist", {"unit": "person"}, "Unknown unit"),
+        ("emnist", {"standardize": "no"}, "True or False"),
+        ("digits", {"clients": 10**12}, "Ask for fewer clients"),
+        ("digits", {"pca": 65}, "from 1 to 64"),
+    ],
+)
+def test_bad_options(source, options, message):
+    with pytest.raises(UsageError, match=message):
+        load(source, **options)

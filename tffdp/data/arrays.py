@@ -1,0 +1,188 @@
+"""Users' own examples as arrays: in memory, in an .npz file or in a TFF `ClientData`."""
+
+import os
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tffdp.data import files
+from tffdp.data.pool import (
+    CLASSES_CAVEAT,
+    MAX_CLASSES,
+    Pool,
+    check_classes,
+    check_labels,
+    check_size,
+    is_image,
+    numbered,
+)
+from tffdp.errors import UsageError
+
+_FORMS = "(x, y), (x, y, client_ids), or a list or dict of each client's (x, y)"
+_NPZ_KEYS = ("x", "y", "client_ids", "x_test", "y_test")
+
+
+class _Part(NamedTuple):
+    x: np.ndarray
+    y: np.ndarray
+    ids: list[str] | None
+
+
+def read(source: object, *, test: object = None) -> Pool:
+    train_parts, test_parts = _parts(source)
+    if test is not None:
+        if test_parts:
+            raise UsageError("test does not apply: the file has x_test and y_test. Leave it out.")
+        test_parts, _ = _parts(test)
+    return _pool(train_parts, test_parts)
+
+
+def read_client_data(
+    source: Any,
+    *,
+    test: Any = None,
+    label_column: str | None = None,
+    drop_columns: Sequence[str] = (),
+) -> Pool:
+    def by_client(data: Any) -> dict[str, tuple]:
+        clients = {}
+        for client in data.client_ids:
+            elements = data.create_tf_dataset_for_client(client).as_numpy_iterator()
+            pairs = [_pair(element, label_column, drop_columns) for element in elements]
+            clients[client] = [x for x, _ in pairs], [y for _, y in pairs]
+        return clients
+
+    return read(by_client(source), test=by_client(test) if is_client_data(test) else test)
+
+
+def is_client_data(source: object) -> bool:
+    return hasattr(source, "create_tf_dataset_for_client")
+
+
+def _pair(element: Any, label_column: str | None, drop_columns: Sequence[str]) -> tuple:
+    if isinstance(element, Mapping):
+        label = label_column or ("y" if "y" in element else "label")
+        inputs = [key for key in element if key != label and key not in drop_columns]
+        if len(inputs) != 1 or not {label, *drop_columns} <= element.keys():
+            raise UsageError(
+                f"The ClientData's elements hold {', '.join(element)}. Name the label with "
+                "label_column, and leave one input with drop_columns."
+            )
+        element = element[inputs[0]], element[label]
+    elif label_column or drop_columns:
+        raise UsageError("label_column and drop_columns need a ClientData of dicts.")
+    if not isinstance(element, tuple) or len(element) != 2 or np.size(element[1]) != 1:
+        raise UsageError("A ClientData must give single (x, y) pairs or dicts, not batches.")
+    return element
+
+
+def _parts(source: object) -> tuple[list[_Part], list[_Part]]:
+    """The training parts of a source, and its test parts if it has any."""
+    if isinstance(source, str | os.PathLike):
+        return _npz(Path(source).expanduser())
+    if isinstance(source, tuple) and len(source) in (2, 3):
+        if is_client_data(source[0]) or isinstance(source[0], tuple):
+            raise UsageError("Give a training and a test set apart: load(train, test=test).")
+        return [_checked("The data", *source)], []
+    clients = dict(enumerate(source)) if isinstance(source, list) else source
+    if not isinstance(clients, Mapping) or not clients:
+        raise UsageError(f"Cannot load this {type(source).__name__}. Give arrays as {_FORMS}.")
+    parts = []
+    for client, pair in clients.items():
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise UsageError(f"Client {client!r} is not an (x, y) pair. Give arrays as {_FORMS}.")
+        part = _checked(f"Client {client!r}", *pair)
+        parts.append(part._replace(ids=[str(client)] * len(part.y)))
+    return parts, []
+
+
+def _npz(path: Path) -> tuple[list[_Part], list[_Part]]:
+    with files.reading(path, "an .npz of plain arrays"):
+        with zipfile.ZipFile(path) as archive:
+            check_size(path.name, sum(entry.file_size for entry in archive.infolist()) // 4)
+        with np.load(path, allow_pickle=False) as stored:
+            arrays = {key.lower().removesuffix("_train"): stored[key] for key in stored}
+    x, y, ids, x_test, y_test = (arrays.pop(key, None) for key in _NPZ_KEYS)
+    if arrays or x is None or y is None or (x_test is None) != (y_test is None):
+        raise UsageError(
+            f"{path.name} holds {', '.join(stored.files) or 'nothing'}. It needs x and y, and may "
+            "have client_ids, and x_test with y_test."
+        )
+    test_parts = [] if x_test is None else [_checked(f"{path.name}'s test set", x_test, y_test)]
+    return [_checked(path.name, x, y, ids)], test_parts
+
+
+def _checked(name: str, x: Any, y: Any, ids: Any = None) -> _Part:
+    try:
+        x, y = np.atleast_1d(x), np.atleast_1d(y)
+        check_size(name, x.size)
+        if x.dtype.kind == "c":
+            raise TypeError("they are complex")
+        if not (x.dtype == np.uint8 and is_image(x)):  # only pixels are scaled by 1/255
+            with np.errstate(over="ignore"):
+                x = x.astype(np.float32, copy=False)
+    except UsageError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{name}: x must be a dense array of numbers ({error}).") from None
+    if not x.size:
+        raise UsageError(f"{name} has no examples.")
+    if y.size != len(y):
+        raise UsageError(f"{name}: y must hold one label a row, not {y.shape}. Undo any one-hot.")
+    if len(x) != len(y):
+        raise UsageError(f"{name} has {len(x):,} inputs but {len(y):,} labels.")
+    finite = np.isfinite(x).all(axis=tuple(range(1, x.ndim)))
+    if not finite.all():
+        raise UsageError(f"{name}: row {finite.argmin()} of x holds NaN or infinity.")
+    if ids is not None:
+        if np.shape(ids) != (len(x),):
+            raise UsageError(f"{name} has {len(x):,} rows but client ids of shape {np.shape(ids)}.")
+        ids = _texts(f"{name}: client_ids", ids)
+    y = y.ravel()
+    if y.dtype.kind not in "biuf":
+        y = np.array(_texts(f"{name}: y", y))
+    elif not (whole := np.isfinite(y) & (y == np.floor(y))).all():
+        row = whole.argmin()
+        raise UsageError(f"{name}: the label {y[row]} in row {row} is not a whole number or text.")
+    return _Part(x[:, None] if x.ndim == 1 else x, y, ids)
+
+
+def _texts(name: str, values: Any) -> list[str]:
+    texts = [v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values]
+    for row, (value, text) in enumerate(zip(values, texts, strict=True)):
+        if not text or (text in ("None", "nan", "<NA>") and not isinstance(value, str)):
+            raise UsageError(f"{name} is blank in row {row}.")
+    return texts
+
+
+def _pool(train_parts: list[_Part], test_parts: list[_Part]) -> Pool:
+    parts = train_parts + test_parts
+    kinds = sorted({f"{part.x.dtype} {part.x.shape[1:]}" for part in parts})
+    if len(kinds) > 1:
+        raise UsageError(f"Inputs must all be of one kind, not {kinds[0]} and {kinds[1]}.")
+    if len({part.y.dtype.kind == "U" for part in parts}) > 1:
+        raise UsageError("Labels must be all text or all numbers.")
+    labels = np.concatenate([part.y for part in parts])
+    if labels.dtype.kind == "U":
+        names, labels = np.unique(labels, return_inverse=True)
+        classes = tuple(names.tolist())
+    else:
+        check_labels("The data", labels, MAX_CLASSES)
+        classes = tuple(map(str, range(int(labels.max()) + 1)))
+    check_classes("y", len(np.unique(labels)))
+    count = sum(len(part.y) for part in train_parts)
+    row_ids = (id_ for part in parts for id_ in part.ids or [""] * len(part.y))
+    owners, ids = numbered(row_ids) if train_parts[0].ids else (None, [])
+    return Pool(
+        np.concatenate([part.x for part in parts]),  # a copy: the caller's may change later
+        labels.astype(np.int32),
+        classes,
+        is_test=np.arange(len(labels)) >= count if test_parts else None,
+        owners=owners,
+        ids=ids,
+        default_clients=min(100, max(1, count // 10)),
+        caveats=(CLASSES_CAVEAT,),
+    )

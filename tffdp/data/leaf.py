@@ -1,0 +1,74 @@
+"""Folders in the JSON format of the LEAF benchmark (Caldas et al. 2018, arXiv:1812.01097)."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from tffdp.data import cache, files
+from tffdp.data.pool import (
+    CHARACTERS,
+    CLASSES_CAVEAT,
+    MAX_CLASSES,
+    Pool,
+    check_classes,
+    check_labels,
+)
+from tffdp.errors import UsageError
+
+MAX_SHARD_BYTES = 2_000_000_000
+
+
+def shards_in(folder: Path) -> list[Path]:
+    """The JSON files of `train/` and `test/`, or else of the folder itself."""
+    train, test, loose = (
+        sorted(folder.glob(f"{sub}[!.]*.json")) for sub in ("train/", "test/", "")
+    )
+    return train + test if train else loose
+
+
+def read(folder: Path) -> Pool:
+    shards = shards_in(folder)
+    pool = cache.converted(shards, "leaf", lambda _: _batches(folder, shards))
+    check_labels(folder.name, pool.labels, len(CHARACTERS) if pool.is_image else MAX_CLASSES)
+    if pool.is_image:
+        return dataclasses.replace(pool, classes=CHARACTERS)
+    check_classes(folder.name, len(np.unique(pool.labels)))
+    classes = tuple(map(str, range(pool.labels.max() + 1)))
+    return dataclasses.replace(pool, classes=classes).noting(CLASSES_CAVEAT)
+
+
+def _batches(folder: Path, shards: list[Path]) -> Iterator[cache.Batch]:
+    width, is_femnist = 0, False
+    for shard in tqdm(shards, desc=f"Converting {folder.name}", delay=2, leave=False):
+        is_test = shard.parent == folder / "test"
+        with files.reading(shard, "a LEAF file of number vectors"):
+            for user, x, y in _users(shard):
+                if not width:
+                    width = x.shape[1]
+                    is_femnist = width == 784 and np.median(x) == 1  # a white background
+                if x.shape[1] != width:
+                    raise ValueError(f"user {user} has {x.shape[1]} inputs, not {width}")
+                if is_femnist:
+                    x = 1 - x.reshape(-1, 28, 28)
+                yield cache.Batch(x, y, [user] * len(y), [is_test] * len(y))
+        if not width:
+            raise UsageError(f"{shard} holds no examples.")
+
+
+def _users(shard: Path) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    if shard.stat().st_size > MAX_SHARD_BYTES:
+        raise UsageError(f"{shard} is over {MAX_SHARD_BYTES / 1e9:g} GB, the limit for a shard.")
+    try:
+        for user, examples in json.loads(shard.read_bytes())["user_data"].items():
+            x, y = np.array(examples["x"], np.float32), np.array(examples["y"], float)
+            if not x.size and not y.size:
+                continue
+            if x.ndim != 2 or y.shape != (len(x),) or not np.isfinite(x).all() or (y % 1).any():
+                raise ValueError(f"user {user} needs a vector and a whole label for each example")
+            yield user, x, y
+    except (KeyError, TypeError, AttributeError):
+        raise ValueError("it has no user_data with each user's x and y") from None

@@ -47,6 +47,10 @@ def test_the_hint_finds_a_header_under_a_wide_title(sheet_of):
     assert sheet.header == ["Round", "Loss"]
 
 
+def test_a_cell_that_matches_the_hint_is_not_the_header(sheet_of):
+    assert sheet_of(",size,spam\n0,5,spam\n", header_hint=["spam"]).header == ["", "size", "spam"]
+
+
 def test_column_key():
     assert {column_key(name) for name in ["Val Acc", "val-acc", " VAL_ACC "]} == {"val_acc"}
     assert column_key("e\u0301") == column_key("É")

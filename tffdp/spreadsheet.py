@@ -21,6 +21,7 @@ _SAMPLE_ROWS = 100
 _GROUPED = r"[+-]?[1-9]\d{0,2}(?:[%s'’ \xa0\u202f]\d{3})+(?:[%s]\d*)?"
 _GROUPED_WITH_POINT = re.compile(_GROUPED % (",", "."))
 _GROUPED_WITH_COMMA = re.compile(_GROUPED % (".", ","))
+_AMBIGUOUS = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}")
 
 _Row = tuple[int, list[str]]  # the line it starts on, and its cells
 
@@ -95,7 +96,8 @@ def uses_decimal_comma(sheet: Sheet, columns: Collection[int] | None = None) -> 
                 if mark == "?" and sheet.separator == "," and "." in cell:
                     mark = "."
                 counts[mark] += 1
-                first.setdefault(mark, f"{cell!r} on line {line}")
+                if mark not in first:
+                    first[mark] = f"{cell!r} on line {line}"
     if counts["?"] and counts[","] and counts["."]:
         raise UsageError(
             f"{sheet.name} mixes decimal commas ({first[',']}) with decimal points "
@@ -111,14 +113,16 @@ def uses_decimal_comma(sheet: Sheet, columns: Collection[int] | None = None) -> 
 
 
 def _decimal_mark(cell: str) -> str:
-    marks = ""
-    for mark in ".,":
+    """The mark that makes the cell a number: "?" if either does, "" if neither does."""
+    if _AMBIGUOUS.fullmatch(cell):
+        return "?"
+    for mark in ",." if cell.rfind(",") > cell.rfind(".") else ".,":  # the likelier first
         try:
             parse_number(cell, decimal_comma=mark == ",")
         except ValueError:
             continue
-        marks += mark
-    return "?" if len(marks) == 2 else marks
+        return mark
+    return ""
 
 
 def _read_text(path: Path) -> str:
@@ -163,9 +167,8 @@ def _split(text: str, separator: str, name: str) -> Iterator[_Row]:
 def _header_index(rows: list[_Row], header_hint: Collection[str]) -> int:
     hits = [_hits(cells, header_hint) for _, cells in rows]
     filled = [sum(map(bool, cells)) for _, cells in rows]
-    if any(hits):
-        return max(range(len(rows)), key=lambda row: (hits[row], filled[row]))
-    return next(row for row, count in enumerate(filled) if 2 * count > max(filled))
+    # The first of the best: a title is narrow, and a cell further down may match a hint by chance.
+    return max(range(len(rows)), key=lambda row: (hits[row], 2 * filled[row] > max(filled)))
 
 
 def _hits(cells: list[str], header_hint: Collection[str]) -> int:

@@ -1,3 +1,4 @@
+import importlib.util
 import tracemalloc
 import types
 
@@ -52,6 +53,15 @@ def test_client_data():
     assert len(data.test.rows) == 4
     with pytest.raises(UsageError, match="hold pixels, digit, extra"):
         load(source)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("tensorflow_federated"), reason="needs TFF")
+def test_tffs_own_client_data():
+    from tffdp import tff
+
+    data = load(tff.simulation.datasets.emnist.get_synthetic(), **WHOLE)
+    assert (data.train.ids, data.shape) == (("synthetic1", "synthetic2"), (28, 28))
+    assert data.train[1][1].tolist() == list(range(10))
 
 
 def test_memory_follows_the_number_of_examples():

@@ -127,6 +127,7 @@ def test_unusable_columns(column, options, message):
         load(pd.DataFrame({"c": column, "label": [0, 1] * 20}), **options)
 
 
-def test_two_spellings_of_a_class_are_pointed_out(table):
-    with pytest.warns(UserWarning, match="'Ill' and 'ill' count as different"):
-        load(table(CLEAN.replace("ill", "Ill", 1)), **WHOLE)
+@pytest.mark.parametrize("spelling", ["Ill", "ill.", "ｉｌｌ"])
+def test_two_spellings_of_a_class_are_pointed_out(table, spelling):
+    with pytest.warns(UserWarning, match="count as different"):
+        load(table(CLEAN.replace("ill", spelling, 1)), **WHOLE)

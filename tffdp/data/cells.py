@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
 import difflib
 import math
@@ -135,6 +134,8 @@ def _table(name: str, columns: list[tuple[str, Cells]], row_names: Sequence[obje
 def _numbers(texts: list[str], decimal_comma: bool = False) -> np.ndarray:
     numbers = dict.fromkeys(texts, math.nan)
     for text in numbers:
-        with contextlib.suppress(ValueError):
+        try:
             numbers[text] = spreadsheet.parse_number(text, decimal_comma=decimal_comma)
+        except ValueError:
+            continue
     return np.array([numbers[text] for text in texts])

@@ -11,11 +11,12 @@ from tffdp.data.cells import Cells
 from tffdp.data.dataset import Column
 from tffdp.data.pool import check_classes
 from tffdp.errors import UsageError
+from tffdp.spreadsheet import column_key
 
 MAX_CATEGORIES = 1000
 _MISSING = {"", "?", "na", "n/a", "#n/a", "nan", "null"}
 _MISSING_AMONG_NUMBERS = _MISSING | {"none", "-", "–", "."}  # elsewhere, these may be categories
-_LOOKS_NUMERIC = re.compile(r"[-+(]?[$€£]?\s?[-+]?[\d.,'\s]*\d\s?[%$€£)]?")
+_LOOKS_NUMERIC = re.compile(r"[-+(]?[$€£]?\s?[-+]?[\d.,'\s]*\d\s?[-%$€£)]?")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +89,7 @@ def _looks_like_ids(distinct: np.ndarray, values: np.ndarray) -> bool:
 def _warn_of_spellings(column: str, names: tuple[str, ...]) -> None:
     seen: dict[str, str] = {}
     for name in names:
-        other = seen.setdefault(name.casefold(), name)
+        other = seen.setdefault(column_key(name).rstrip(".,;\0"), name)
         if other != name and len(name) > 1:  # single letters differ by case on purpose
             warnings.warn(
                 f"In {column!r}, {other!r} and {name!r} count as different.", stacklevel=2

@@ -1,0 +1,1 @@
+"""Plans, their ε and their calibration. Nothing here imports TensorFlow."""

@@ -1,0 +1,146 @@
+"""Finding the plan that spends a budget."""
+
+import bisect
+import dataclasses
+import functools
+import math
+import numbers
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from scipy import optimize
+
+from tffdp.data.dataset import FederatedData
+from tffdp.errors import UsageError, one_of, real_number, whole_number
+from tffdp.privacy.plan import LEAST_NOISE, MOST_NOISE, Plan
+
+DEFAULT_NOISE_RATIO = 0.01
+_SIGNIFICANT_DIGITS = 5
+
+
+def calibrate(
+    clients: FederatedData | int | Iterable[int],
+    *,
+    epsilon: float,
+    rounds: int,
+    cohort: Any = None,
+    noise_ratio: float | None = None,
+    **settings: Any,
+) -> Plan:
+    """The plan whose whole schedule costs at most `epsilon`, and as nearly that as it can.
+
+    Args:
+        clients: A data set, the number of training clients, or a list of their sizes.
+        cohort: Finds the least noise for this cohort.
+        noise_ratio: Finds the smallest cohort m that meets the budget with z = noise_ratio * m.
+            Given neither, a cohort that suits the population is chosen (at example level, all).
+        settings: Any other field of `Plan`, such as `delta`, `schedule`, `accountant` or `unit`.
+            At example level `local_epochs` may stand for `local_steps`.
+    """
+    epsilon = real_number("epsilon", epsilon)
+    if cohort is not None and noise_ratio is not None:
+        raise UsageError("Give a cohort or a noise ratio, not both.")
+    count_noise = settings.pop("count_noise", None)  # it limits z, but has no effect on ε
+    draft = plan_for(clients, rounds=rounds, cohort=cohort, noise_multiplier=1.0, **settings)
+    if noise_ratio is not None:
+        plan = _with_smallest_cohort(draft, epsilon, real_number("noise_ratio", noise_ratio))
+    elif cohort is not None or draft.unit == "example":
+        plan = _with_least_noise(draft, epsilon)
+    else:
+        plan = _with_suitable_cohort(draft, epsilon)
+        print(f"Chose a cohort of {plan.cohort:,} from {plan.clients:,} clients.", file=sys.stderr)
+    return plan if count_noise is None else dataclasses.replace(plan, count_noise=count_noise)
+
+
+def plan_for(
+    clients: FederatedData | int | Iterable[int],
+    *,
+    cohort: Any = None,
+    local_epochs: int | None = None,
+    **fields: Any,
+) -> Plan:
+    """A `Plan` with the fields that follow from the population filled in."""
+    for name in fields:
+        one_of("setting", name, [field.name for field in dataclasses.fields(Plan)])
+    if isinstance(clients, FederatedData):
+        clients = clients.train.sizes
+    sizes = list(clients) if isinstance(clients, Iterable) else None
+    count = whole_number("clients", clients if sizes is None else len(sizes))
+    if one_of("unit", fields.get("unit", "client"), ("client", "example")) == "example":
+        sizes = fields.setdefault("client_sizes", sizes)
+        if sizes is None:
+            raise UsageError("An example-level plan needs the data, or a list of client sizes.")
+        if isinstance(sizes, numbers.Real):
+            sizes = [sizes] * count
+        batch_size = whole_number("batch_size", fields.get("batch_size"))
+        if fields.get("local_steps") is None:
+            epochs = whole_number("local_epochs", 1 if local_epochs is None else local_epochs)
+            batches = (math.ceil(whole_number("A client's size", n) / batch_size) for n in sizes)
+            fields["local_steps"] = [epochs * each for each in batches]
+    return Plan(clients=count, cohort=count if cohort is None else cohort, **fields)
+
+
+def _with_least_noise(draft: Plan, epsilon: float) -> Plan:
+    lowest_factor = min(draft.noise_multipliers) / draft.noise_multiplier
+
+    @functools.cache
+    def at(noise: float) -> Plan:
+        return dataclasses.replace(draft, noise_multiplier=noise)
+
+    def excess(log_noise: float) -> float:
+        return math.log(max(at(math.exp(log_noise)).epsilon(), 1e-12) / epsilon)
+
+    # Walk out to a bracket from the middle: the accountants are slow at the extremes.
+    step = math.log(3)
+    low = high = -math.log(lowest_factor)
+    while excess(high) > 0:
+        if math.exp(high + step) >= MOST_NOISE / 2:
+            raise UsageError(
+                f"No noise meets ε = {epsilon:g}: the least that the {draft.accountant} "
+                f"accountant can show here is {_round_up(at(math.exp(high)).epsilon(), 2):g}."
+            )
+        low, high = high, high + step
+    while excess(low) <= 0:
+        if math.exp(low - step) * lowest_factor < LEAST_NOISE:
+            return at(math.exp(low))
+        low, high = low - step, low
+    noise = _round_up(math.exp(optimize.brentq(excess, low, high, xtol=1e-5)))
+    while at(noise).epsilon() > epsilon:  # account for the very number that will be used
+        noise = _round_up(noise * 1.00002)
+    return at(noise)
+
+
+def _with_smallest_cohort(draft: Plan, epsilon: float, ratio: float) -> Plan:
+    if draft.unit == "example":
+        raise UsageError("A noise ratio is for client-level privacy. Give a cohort, or neither.")
+
+    @functools.cache
+    def at(cohort: int) -> Plan:
+        noise = min(float(f"{ratio * cohort:.12g}"), MOST_NOISE / 2)
+        return dataclasses.replace(draft, cohort=cohort, noise_multiplier=noise)
+
+    everyone = at(draft.clients)
+    if everyone.epsilon() > epsilon:
+        needed = _with_least_noise(draft, epsilon).noise_multiplier / draft.clients
+        raise UsageError(
+            f"No cohort of {draft.clients:,} clients meets ε = {epsilon:g} at noise ratio "
+            f"{ratio:g}: even all of them cost ε = {everyone.epsilon():.3g}. Raise the ratio to "
+            f"{_round_up(needed, 2):g} or more, give a cohort instead, or leave both out."
+        )
+    # Bisection returns a cohort that it has checked, or else everyone.
+    smaller = range(1, draft.clients)
+    return at(1 + bisect.bisect_left(smaller, True, key=lambda m: at(m).epsilon() <= epsilon))
+
+
+def _with_suitable_cohort(draft: Plan, epsilon: float) -> Plan:
+    """The default noise ratio or, for a population too small for it, nearly the best it allows."""
+    nearly_best = 1.1 * _with_least_noise(draft, epsilon).noise_multiplier / draft.clients
+    if nearly_best <= DEFAULT_NOISE_RATIO:
+        return _with_smallest_cohort(draft, epsilon, DEFAULT_NOISE_RATIO)
+    return _with_least_noise(_with_smallest_cohort(draft, epsilon, nearly_best), epsilon)
+
+
+def _round_up(value: float, digits: int = _SIGNIFICANT_DIGITS) -> float:
+    decimals = digits - 1 - math.floor(math.log10(value))
+    return round(math.ceil(value * 10**decimals) / 10**decimals, decimals)

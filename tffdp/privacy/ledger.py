@@ -1,0 +1,27 @@
+"""What a plan releases, as plain numbers. The accountants derive ε and δ from it."""
+
+import dataclasses
+import functools
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Ledger:
+    """In round t, account a is charged `steps[a, t]` sampled Gaussian mechanisms.
+
+    Client-level privacy has one account, since all clients run the same risk. Example-level
+    privacy has one for each client, and the guarantee is that of the worst.
+    """
+
+    rates: np.ndarray  # the chance of being sampled in one step, by account and round
+    steps: np.ndarray
+    noise: np.ndarray  # standard deviation over sensitivity, by round
+    without_replacement_from: int | None = None  # the population, if samples have a fixed size
+
+    @functools.cached_property
+    def mechanisms(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The distinct (rate, noise) pairs, and the index of each account's pair in each round."""
+        # Complex numbers make np.unique compare pairs, much faster than axis=0 does.
+        pairs, index = np.unique(self.rates + 1j * self.noise, return_inverse=True)
+        return pairs.real, pairs.imag, index.reshape(self.steps.shape)

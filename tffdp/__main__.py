@@ -1,0 +1,5 @@
+import sys
+
+from tffdp.cli import main
+
+sys.exit(main())

@@ -1,0 +1,118 @@
+"""The subcommands."""
+
+import argparse
+import json
+import math
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import tffdp
+from tffdp import studies
+from tffdp.cli import flags
+from tffdp.privacy.statement import delta_warning
+
+
+def train(data: str, **options: Any) -> None:
+    run = tffdp.train(data, **options)
+    print(f"{run.plan}\n\n{run}\nThe log, the model and the privacy statement are in {run.path}")
+
+
+def epsilon(noise: float, as_json: bool = False, **fields: Any) -> None:
+    _show(tffdp.Plan(noise_multiplier=noise, **fields), as_json)
+
+
+def calibrate(clients: int, as_json: bool = False, **options: Any) -> None:
+    _show(tffdp.calibrate(clients, **options), as_json)
+
+
+def compare(paths: list[str], out: str, label: Sequence[str] = (), **style: Any) -> None:
+    if not all("=" in pair for pair in label):
+        raise tffdp.UsageError("Write each --label as OLD=NEW.")
+    comparison = tffdp.compare(*paths, labels=dict(pair.split("=", 1) for pair in label) or None)
+    comparison.save(out, **style)
+    print(f"{comparison}\n\nThe tables and plots are in {out}")
+
+
+def reproduce(study: str, out: str, **options: Any) -> None:
+    print(f"{studies.reproduce(study, out=out, **options)}\nThe runs and plots are in {out}")
+
+
+def _show(plan: tffdp.Plan, as_json: bool) -> None:
+    if warning := delta_warning(plan):
+        warnings.warn(warning, stacklevel=1)
+    names = ("delta", "cohort", "noise_multiplier", "rounds", "accountant", "clients", "schedule")
+    figures = {"epsilon": None if plan.epsilon() == math.inf else plan.epsilon()}
+    print(json.dumps(figures | {name: getattr(plan, name) for name in names}) if as_json else plan)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise tffdp.UsageError(f"{message}. See {self.prog} --help.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="tffdp", description="Differentially private federated learning.")
+    parser.add_argument("--version", action="version", version=tffdp.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(function: Callable[..., None], text: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(
+            function.__name__, help=text, description=text, allow_abbrev=False
+        )
+        sub.set_defaults(function=function)
+        return sub
+
+    sub = command(train, "Train a model, and write a run folder.")
+    sub.add_argument("--data", required=True, help=flags.DATA_HELP)
+    sub.add_argument("--out", help="the run folder (by default under runs/, named by its settings)")
+    sub.add_argument("--overwrite", action="store_true", help="replace the run in that folder")
+    sub.add_argument("--progress", action=argparse.BooleanOptionalAction, help="show a bar (on)")
+    flags.add(sub, "data", flags.DATA)
+    flags.add(sub, "privacy", flags.PRIVACY)
+    flags.add(sub, "training", flags.TRAINING)
+
+    for function, text, required, optional in (
+        (epsilon, "Compute a plan's ε.", ("noise", "cohort"), ()),
+        (calibrate, "Find the plan that spends a budget.", ("epsilon",), ("cohort", "noise_ratio")),
+    ):
+        sub = command(function, text)
+        needed = ("clients", "rounds", *required)
+        plan_flags = flags.some(*needed, *optional, "schedule", "delta", "accountant", "sampler")
+        flags.add(sub, "plan", plan_flags, needed)
+        sub.add_argument("--json", dest="as_json", action="store_true", help="print one object")
+
+    sub = command(compare, "Tabulate and plot runs, from their CSV files.")
+    sub.add_argument("paths", nargs="+", metavar="PATH", help="runs, folders of them, or CSV files")
+    sub.add_argument("--out", required=True, help="the folder for summary.csv and the plots")
+    sub.add_argument("--plot", dest="kinds", action="append", metavar="KIND", help="draw only this")
+    sub.add_argument("--label", action="append", metavar="OLD=NEW", help="rename a run")
+    sub.add_argument("--width", type=float, help="of each plot, in inches")
+    sub.add_argument("--font-size", type=float, help="in points")
+
+    sub = command(reproduce, "Rerun a published study.")
+    sub.add_argument("study", help=", ".join(studies.STUDIES))
+    sub.add_argument("--out", required=True, help="the folder for its runs, tables and plots")
+    sub.add_argument("--data", help="instead of the study's own data")
+    sub.add_argument("--scale", help="quick, standard or paper (standard)")
+    flags.add(sub, "training", flags.some("engine"))
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(
+            f"Warning: {message}", file=sys.stderr
+        )
+        try:
+            parsed = vars(_parser().parse_args(arguments))
+            options = {name: value for name, value in parsed.items() if value is not None}
+            options.pop("function")(**options)
+        except tffdp.UsageError as error:
+            print(f"tffdp: {error}", file=sys.stderr)
+            return 2
+        except KeyboardInterrupt:
+            print("\nInterrupted. Give the same command again to go on.", file=sys.stderr)
+            return 130
+    return 0

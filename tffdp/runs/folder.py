@@ -1,0 +1,106 @@
+"""Writing a run folder, so that no crash loses it and no other run replaces it unasked."""
+
+import contextlib
+import dataclasses
+import io
+import json
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+
+from tffdp.errors import UsageError
+from tffdp.runs.log import partial_path, write_whole
+from tffdp.runs.run import CHECKPOINT, METRICS, MODEL, RECORD, STATEMENT, Run, load_run
+
+_FILES = (RECORD, CHECKPOINT, METRICS, STATEMENT, MODEL)
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """All that resuming needs. The key makes it as secret as the data."""
+
+    key: int
+    arrays: dict[str, np.ndarray]
+    metrics: str  # the log as it stood
+
+
+def earlier_run(folder: Path, settings: dict[str, Any]) -> Run | None:
+    """The run of these very settings in `folder`, if any. Anything else there is refused."""
+    way_out = "Choose another folder, or replace it with --overwrite (overwrite=True)."
+    if not (folder / RECORD).exists():
+        for name in _FILES:
+            if (folder / name).exists():
+                raise UsageError(f"{folder} already holds a {name}. {way_out}")
+        return None
+    run = load_run(folder)
+    if differences := _differences(run.record, settings):
+        raise UsageError(f"{folder} holds another run: {'; '.join(differences)}. {way_out}")
+    return run
+
+
+def _differences(there: dict[str, Any], here: dict[str, Any]) -> list[str]:
+    found: dict[str, str] = {}
+    # Only what was stored is compared, so that a release can add settings and still resume.
+    for name in (name for name in here if name in there and there[name] != here[name]):
+        if isinstance(there[name], dict) and isinstance(here[name], dict):
+            found |= {text: text for text in _differences(there[name], here[name])}
+        else:
+            text = f"{name} is {str(there[name])[:60]} there and {str(here[name])[:60]} here"
+            found[text] = text
+    return list(found)
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps other processes from writing the folder, and explains a failure to write it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(folder / ".lock", timeout=0):
+            yield
+    except filelock.Timeout:
+        raise UsageError(f"Another process is writing {folder}. Wait, or choose another.") from None
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write the run to {folder}: {error}. Its last checkpoint, if any, is whole: "
+            "mend the cause and give the same command again."
+        ) from error
+
+
+def remove(folder: Path, names: tuple[str, ...] = _FILES) -> None:
+    """Deletes the run's own files, and nothing else."""
+    for name in names:
+        for path in (folder / name, partial_path(folder / name)):
+            if path.exists():
+                path.unlink()
+
+
+def write_record(folder: Path, record: dict[str, Any], statement: str) -> None:
+    lines = (f" {json.dumps(k)}: {json.dumps(v, allow_nan=False)}" for k, v in record.items())
+    write_whole(folder / RECORD, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+    write_whole(folder / STATEMENT, statement.encode())
+
+
+def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
+    content = io.BytesIO()
+    texts = {"key": str(checkpoint.key), "metrics": checkpoint.metrics}
+    arrays: dict[str, Any] = {name: np.array(text.encode()) for name, text in texts.items()}
+    np.savez(content, **arrays, **checkpoint.arrays)
+    write_whole(folder / CHECKPOINT, content.getvalue())
+
+
+def read_checkpoint(folder: Path) -> Checkpoint | None:
+    if not (folder / CHECKPOINT).exists():
+        return None
+    try:
+        with np.load(folder / CHECKPOINT, allow_pickle=False) as file:
+            arrays = dict(file)
+        return Checkpoint(int(arrays.pop("key")), arrays, arrays.pop("metrics").item().decode())
+    except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        raise UsageError(
+            f"{folder / CHECKPOINT} is damaged ({error}). --overwrite (overwrite=True) starts the "
+            "run afresh, which spends its ε again."
+        ) from None

@@ -1,0 +1,76 @@
+"""The fast engine: a round in this process, with no TFF."""
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from tffdp import seeds
+from tffdp.privacy import mechanism
+from tffdp.training import cohort, local, server
+from tffdp.training.network import Tally
+from tffdp.training.noise import standard_normal
+from tffdp.training.state import Engine, Job, RawUpdates, Report, State
+
+
+@contextlib.contextmanager
+def running(job: Job) -> Iterator[Engine]:
+    plan, settings = job.plan, job.settings
+    clips, count_noise = mechanism.clips(plan), mechanism.count_noise(plan)
+    update_noise = mechanism.update_noise(plan)
+    warm_rounds = settings.warm_rounds(plan)
+
+    def noise(size: int, stream: seeds.Stream, t: int) -> np.ndarray:
+        return standard_normal(size, seeds.tensorflow_seed(job.key, stream, t)).numpy()
+
+    def step(state: State, clients: np.ndarray) -> tuple[State, Report]:
+        t = state.round
+        expected = plan.cohort_sizes[t]  # the divisor, however many came; raises past the plan
+        total, tally, memory = np.zeros_like(state.weights), Tally(), dict(state.memory)
+        raw = RawUpdates(np.zeros(len(total)), len(clients)) if settings.diagnostics else None
+        clipped, is_finite = 0, True
+        for part in cohort.parts(job, state, clients):
+            total += part.total
+            tally = tally.plus(part.tally)
+            # An update that is not finite counts as zero, and so as unclipped.
+            clipped += int(np.sum(np.isfinite(part.norms) & (part.norms > state.clip)))
+            is_finite &= bool(np.isfinite(part.norms).all())
+            for client, update in part.raw_updates.items():
+                if raw:
+                    raw.total += update
+                    raw.norms.append(float(np.linalg.norm(update.astype(float))))
+                    raw.clipped = clipped
+                if settings.uses_controls:
+                    _update_controls(job, state, memory, client, update)
+
+        if plan.unit == "client" and update_noise[t]:
+            # TFF's updates have the opposite sign, so the noise that it adds is subtracted here.
+            draws = noise(len(total), seeds.Stream.UPDATE_NOISE, t)
+            total -= (draws * (update_noise[t] * state.clip)).astype(np.float32)
+        clip = clips[min(t + 1, plan.rounds - 1)]
+        if plan.clip == "adaptive":
+            count = len(clients) / 2 - clipped
+            count += count_noise[t] * noise(1, seeds.Stream.COUNT_NOISE, t)[0]
+            clip = mechanism.adapted_clip(state.clip, count, expected)
+
+        weights = state.weights
+        if t >= warm_rounds:
+            weights, moments = server.step(job, state, total / np.float32(expected))
+            memory |= moments
+        return State(t + 1, weights, float(clip), memory), Report(tally, not is_finite, raw)
+
+    yield step
+
+
+def _update_controls(
+    job: Job, state: State, memory: dict[str, np.ndarray], client: int, update: np.ndarray
+) -> None:
+    """SCAFFOLD's controls. They follow from updates that are already noised, and cost no ε."""
+    own = state.recall(f"control_{client}")
+    mean_step = update / np.float32(-local.step_count(job, client) * job.settings.client_lr)
+    is_warming = state.round < job.settings.warm_rounds(job.plan)
+    change = mean_step - (own if is_warming else state.recall("control"))
+    sizes = job.data.train.sizes
+    share = sizes[client] / sizes.sum() if job.settings.weighting == "size" else 1 / len(sizes)
+    memory[f"control_{client}"] = own + change
+    memory["control"] = memory.get("control", 0) + np.float32(share) * change

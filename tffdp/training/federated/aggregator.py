@@ -1,0 +1,139 @@
+"""A plan as a TFF aggregation factory."""
+
+import collections
+from typing import Any, NamedTuple
+
+import dp_accounting
+import numpy as np
+import tensorflow as tf
+
+from tffdp import seeds
+from tffdp.errors import UsageError
+from tffdp.privacy import mechanism
+from tffdp.privacy.plan import Plan
+from tffdp.training.federated.importing import privacy
+from tffdp.training.federated.worker import tff
+from tffdp.training.noise import standard_normal
+
+
+def aggregator(plan: Plan, *, seed: int | None = None) -> Any:
+    """A `tff.aggregators.DifferentiallyPrivateFactory` that follows the plan, and ends with it.
+
+    The plan's ε holds only with the cohorts of `tffdp.cohorts(plan)`, each state used once.
+    With no seed, every `initialize()` draws fresh noise. The state holds its key: keep it secret.
+    """
+    return keyed_aggregator(plan, seeds.key_from(seed), is_salted=seed is None)
+
+
+def keyed_aggregator(plan: Plan, key: int, *, is_salted: bool) -> Any:
+    if plan.unit != "client":
+        raise UsageError("A TFF aggregator gives client-level privacy, not this plan's.")
+    return tff.aggregators.DifferentiallyPrivateFactory(_PlannedQuery(plan, key, is_salted))
+
+
+class QueryState(NamedTuple):
+    round: tf.Tensor
+    clip: tf.Tensor  # for the next round
+    last_clip: tf.Tensor
+    had_nonfinite_update: tf.Tensor
+    salt: tf.Tensor
+
+
+class _Record(NamedTuple):
+    update: Any
+    unclipped: tf.Tensor  # +1/2 or -1/2
+    nonfinite: tf.Tensor
+
+
+class _PlannedQuery(privacy.SumAggregationDPQuery):
+    """tensorflow-privacy's clipping and quantile queries, with the plan's noise.
+
+    Their own noise is set to 0: it cannot be seeded in TFF, and its tails stop short.
+    """
+
+    def __init__(self, plan: Plan, key: int, is_salted: bool) -> None:
+        self._plan, self._is_salted = plan, is_salted
+        self._clips = mechanism.clips(plan).astype(np.float32)
+        self._seeds = {
+            stream: np.array([seeds.tensorflow_seed(key, stream, t) for t in range(plan.rounds)])
+            for stream in (seeds.Stream.UPDATE_NOISE, seeds.Stream.COUNT_NOISE)
+        }
+
+    def initial_global_state(self) -> QueryState:
+        salt = tf.zeros([2], tf.int64)
+        if self._is_salted:  # the raw operation takes no notice of a global seed
+            low, high = np.int64(0), np.int64(2**62)
+            salt = tf.raw_ops.RandomUniformInt(shape=[2], minval=low, maxval=high)
+        clip = tf.constant(self._clips[0])
+        return QueryState(tf.constant(0), clip, clip, tf.constant(False), salt)
+
+    def derive_sample_params(self, global_state: QueryState) -> tf.Tensor:
+        return global_state.clip
+
+    def initial_sample_state(self, template: Any = None) -> _Record:
+        return _Record(super().initial_sample_state(template), tf.zeros([]), tf.zeros([]))
+
+    def preprocess_record(self, params: tf.Tensor, record: Any) -> _Record:
+        is_finite = tf.math.is_finite(tf.linalg.global_norm(tf.nest.flatten(record)))
+        record = tf.nest.map_structure(lambda v: tf.where(is_finite, v, tf.zeros_like(v)), record)
+        clipped, norm = privacy.GaussianSumQuery(params, 0.0).preprocess_record_impl(params, record)
+        quantile = _quantile_query(params, 1)
+        quantile_params = quantile.derive_sample_params(quantile.initial_global_state())
+        return _Record(
+            record if self._plan.clip == "none" else clipped,
+            quantile.preprocess_record(quantile_params, tf.cast(norm, tf.float32)),
+            tf.cast(~is_finite, tf.float32),
+        )
+
+    def get_noised_result(
+        self, sample_state: _Record, global_state: QueryState
+    ) -> tuple[Any, QueryState, dp_accounting.DpEvent]:
+        plan, clip = self._plan, global_state.clip
+        message = f"The plan's {plan.rounds} rounds are over: another would pass its ε."
+        within_plan = tf.debugging.assert_less(global_state.round, plan.rounds, message=message)
+        with tf.control_dependencies([within_plan]):
+            t = tf.identity(global_state.round)
+
+        def noise(size: int, stream: seeds.Stream, deviation: tf.Tensor) -> tf.Tensor:
+            seed = tf.bitwise.bitwise_xor(tf.gather(self._seeds[stream], t), global_state.salt)
+            return standard_normal(size, seed) * deviation
+
+        cohort = tf.gather(np.array(plan.cohort_sizes), t)
+        sums = tf.nest.flatten(sample_state.update)
+        sizes = [each.shape.num_elements() for each in sums]
+        multiplier = tf.gather(mechanism.update_noise(plan), t)
+        deviation = tf.math.multiply_no_nan(tf.cast(clip, tf.float64), multiplier)  # none: inf * 0
+        draws = tf.split(noise(sum(sizes), seeds.Stream.UPDATE_NOISE, deviation), sizes)
+        means = [
+            (each + tf.cast(tf.reshape(draw, each.shape), each.dtype)) / tf.cast(cohort, each.dtype)
+            for each, draw in zip(sums, draws, strict=True)
+        ]
+
+        next_clip = tf.gather(self._clips, tf.minimum(t + 1, plan.rounds - 1))
+        if plan.clip == "adaptive":
+            draw = noise(1, seeds.Stream.COUNT_NOISE, tf.gather(mechanism.count_noise(plan), t))
+            count = sample_state.unclipped + tf.cast(draw[0], tf.float32)
+            quantile = _quantile_query(clip, cohort)
+            estimate = quantile.get_noised_result(count, quantile.initial_global_state())[0]
+            next_clip = tf.clip_by_value(estimate, *mechanism.CLIP_RANGE)
+
+        state = QueryState(t + 1, next_clip, clip, sample_state.nonfinite > 0, global_state.salt)
+        # One float64 event: dp-accounting drops part of TFF's own float32 pair of events.
+        event = dp_accounting.GaussianDpEvent(tf.gather(np.array(plan.noise_multipliers), t))
+        return tf.nest.pack_sequence_as(sample_state.update, means), state, event
+
+    def derive_metrics(self, global_state: QueryState) -> collections.OrderedDict[str, tf.Tensor]:
+        return collections.OrderedDict(
+            clip=global_state.last_clip, nonfinite_update=global_state.had_nonfinite_update
+        )
+
+
+def _quantile_query(clip: tf.Tensor, cohort: tf.Tensor | int) -> Any:
+    return privacy.QuantileEstimatorQuery(
+        initial_estimate=clip,
+        target_quantile=mechanism.TARGET_QUANTILE,
+        learning_rate=mechanism.CLIP_LEARNING_RATE,
+        below_estimate_stddev=0.0,
+        expected_num_records=cohort,
+        geometric_update=True,
+    )

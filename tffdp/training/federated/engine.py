@@ -1,0 +1,89 @@
+"""The tff engine: a round of `tff.learning`'s FedAvg. It is the reference for the fast one."""
+
+import collections
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tffdp import seeds
+from tffdp.training import local, server
+from tffdp.training.federated import adapters
+from tffdp.training.federated.aggregator import keyed_aggregator
+from tffdp.training.federated.worker import temporary_worker, tff
+from tffdp.training.network import Tally, join
+from tffdp.training.state import Engine, Job, Report, State
+
+# TFF's name for each of the server's moments, and its sign there: TFF's updates point backward.
+_MOMENTS = {"momentum": ("accumulator", -1), "second_moment": ("preconditioner", 1)}
+
+
+@contextlib.contextmanager
+def running(job: Job) -> Iterator[Engine]:
+    process = _fed_avg(job)
+
+    def step(state: State, clients: np.ndarray) -> tuple[State, Report]:
+        datasets, examples = [], 0
+        for client in clients:
+            batches = list(local.batches(job, state.round, client))
+            layers = seeds.generator(job.key, seeds.Stream.LAYERS, state.round, client)
+            datasets.append(adapters.dataset(job.data.train, batches, layers))
+            examples += sum(map(len, batches))
+        output = process.next(_to_tff(job, state, initial), datasets)
+        means = output.metrics["client_work"]["train"]
+        counted = float(means["examples"])
+        tally = Tally(means["train_loss"] * counted, means["train_acc"] * counted, counted)
+        # TFF zeroes some such updates before the query sees them, and leaves their examples out.
+        was_zeroed = output.state.aggregator.query_state.had_nonfinite_update or counted < examples
+        return _from_tff(output.state), Report(tally, bool(was_zeroed))
+
+    with temporary_worker():
+        initial = process.initialize()
+        yield step
+
+
+def _fed_avg(job: Job) -> Any:
+    settings, optimizers = job.settings, tff.learning.optimizers
+    server_optimizer = optimizers.build_sgdm(settings.server_lr, settings.server_momentum or None)
+    if settings.server_optimizer == "adam":
+        server_optimizer = optimizers.build_adam(
+            settings.server_lr, settings.server_momentum, server.ADAM_DECAY, server.ADAM_EPSILON
+        )
+    return tff.learning.algorithms.build_unweighted_fed_avg(
+        adapters.FunctionalModel(job.network, job.data, settings.weight_decay),
+        optimizers.build_sgdm(settings.client_lr, settings.client_momentum or None),
+        server_optimizer,
+        model_aggregator=keyed_aggregator(job.plan, job.key, is_salted=False),
+    )
+
+
+def _to_tff(job: Job, state: State, initial: Any) -> Any:
+    def parts(flat: np.ndarray) -> tuple[np.ndarray, ...]:
+        return tuple(job.network.split(flat))
+
+    optimizer = collections.OrderedDict(initial.finalizer)
+    for name, (tff_name, sign) in _MOMENTS.items():
+        if tff_name in optimizer:
+            optimizer[tff_name] = parts(sign * state.recall(name))
+    if "step" in optimizer:
+        optimizer["step"] = np.int32(state.round)
+    query = initial.aggregator.query_state
+    query = query._replace(round=np.int32(state.round), clip=np.float32(state.clip))
+    return initial._replace(
+        global_model_weights=tff.learning.models.ModelWeights(parts(state.weights), ()),
+        aggregator=initial.aggregator._replace(query_state=query),
+        finalizer=optimizer,
+    )
+
+
+def _from_tff(state: Any) -> State:
+    query = state.aggregator.query_state
+    memory = {
+        name: sign * join(state.finalizer[tff_name])
+        for name, (tff_name, sign) in _MOMENTS.items()
+        if tff_name in state.finalizer
+    }
+    return State(
+        int(query.round), join(state.global_model_weights.trainable), float(query.clip), memory
+    )

@@ -1,0 +1,116 @@
+"""The one import of TensorFlow Federated.
+
+TFF 0.87 and tensorflow-privacy 0.9 pin packages that no longer install. The parts that need those
+(JAX, Vizier, Estimator) are not used here, and are left out.
+"""
+
+import contextlib
+import importlib
+import importlib.util
+import os
+import pkgutil
+import platform
+import shlex
+import sys
+import types
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from tffdp.errors import UsageError
+
+PACKAGES = ("tensorflow-federated==0.87.0", "tensorflow-privacy==0.9.0")
+_REQUIREMENTS = {  # by the name of a module that each provides
+    "cachetools": "cachetools",
+    "portpicker": "portpicker",
+    "setuptools": "setuptools",
+    "tensorflow_model_optimization": "tensorflow-model-optimization>=0.8.1",
+    "tensorflow_probability": "tensorflow-probability>=0.25",
+    "tf_keras": "tf-keras",
+}
+_LEFT_OUT = ("core.environments.jax", "core.backends.xla", "learning.programs.vizier_program_logic")
+
+
+class TffUnavailable(UsageError, ImportError):
+    """TFF is not installed, or cannot be."""
+
+
+def _require_installed() -> None:
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        raise TffUnavailable(
+            f"TensorFlow Federated runs only on Linux x86-64, so this {platform.system()} "
+            f"{platform.machine()} machine cannot have it. The fast engine gives the same results."
+        )
+    missing = [each for name, each in _REQUIREMENTS.items() if not importlib.util.find_spec(name)]
+    commands = []
+    if missing:
+        import tensorflow as tf
+
+        # Naming the present TensorFlow makes pip choose the tf-keras that matches it.
+        commands.append([f"tensorflow=={tf.__version__}", *missing])
+    if not all(map(importlib.util.find_spec, ("tensorflow_federated", "tensorflow_privacy"))):
+        commands.append(["--no-deps", "--ignore-requires-python", *PACKAGES])
+    if commands:
+        pip = [sys.executable, "-m", "pip", "install"]
+        raise TffUnavailable(
+            "TensorFlow Federated is not installed. Use the fast engine, or install it with:\n  "
+            + " && ".join(shlex.join(pip + command) for command in commands)
+        )
+
+
+def _import_privacy() -> types.ModuleType:
+    """tensorflow_privacy, with its queries alone."""
+    sys.skip_tf_privacy_import = True  # type: ignore[attr-defined]
+    package = importlib.import_module("tensorflow_privacy")
+    queries = importlib.import_module("tensorflow_privacy.privacy.dp_query")
+    for found in pkgutil.iter_modules(queries.__path__):
+        if found.name.endswith(("_query", "tree_aggregation")):
+            module = importlib.import_module(f"{queries.__name__}.{found.name}")
+            classes = {name: each for name, each in vars(module).items() if name.endswith("Query")}
+            vars(package).update(classes | {found.name: module})
+    return package
+
+
+def _import_both() -> tuple[types.ModuleType, types.ModuleType]:
+    _require_installed()
+    import keras  # noqa: F401
+    import setuptools  # noqa: F401  # supplies distutils on Python 3.12 and later
+    import tensorflow as tf
+
+    for name in _LEFT_OUT:
+        stub = types.ModuleType(f"tensorflow_federated.python.{name}")
+        vars(stub)["train_model_with_vizier"] = None
+        sys.modules.setdefault(stub.__name__, stub)
+    # TFF's dependencies switch tf.keras to Keras 2, unless it is already settled.
+    _ = tf.keras.layers
+    legacy = os.environ.get("TF_USE_LEGACY_KERAS")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return _import_privacy(), importlib.import_module("tensorflow_federated")
+    finally:
+        os.environ.pop("TF_USE_LEGACY_KERAS", None)
+        if legacy is not None:
+            os.environ["TF_USE_LEGACY_KERAS"] = legacy
+
+
+@contextlib.contextmanager
+def _stderr_muted() -> Iterator[None]:
+    original = os.dup(2)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(original, 2)
+        os.close(original)
+
+
+def _mute_graph_optimizer() -> None:
+    """TensorFlow prints two lines for each graph that TFF optimizes, whatever its log level."""
+    backend = "tensorflow_federated.python.core.environments.tensorflow_backend"
+    module = vars(importlib.import_module(f"{backend}.graph_optimizations"))
+    module["optimize_graph_spec"] = _stderr_muted()(module["optimize_graph_spec"])
+
+
+privacy, tff = _import_both()
+_mute_graph_optimizer()

@@ -1,0 +1,88 @@
+"""What makes two runs the same run: their settings, as run.json holds them."""
+
+import functools
+import hashlib
+import json
+import re
+import types
+from typing import Any
+
+import numpy as np
+
+from tffdp.data import FederatedData
+from tffdp.privacy.plan import Plan
+from tffdp.runs.run import FORMAT
+from tffdp.training.settings import HOOKS, Settings
+
+_SHOWN_FROM_PLAN = (
+    *("unit", "clients", "cohort", "noise_multiplier", "delta", "accountant", "sampler", "clip"),
+)
+
+
+def describe(
+    data: FederatedData, plan: Plan, model: Any, recipe: str, settings: Settings
+) -> dict[str, Any]:
+    """The settings of a run, in JSON's types. `model` is a name or a Keras model."""
+    plan_fields = json.loads(plan.to_json())
+    is_named = isinstance(model, str)
+    record = {
+        "format": FORMAT,
+        "data": data.name,
+        **{name: plan_fields[name] for name in _SHOWN_FROM_PLAN},
+        "schedule": plan.schedule_name,
+        "recipe": recipe.strip().lower(),
+        "model": model.strip().lower() if is_named else f"custom-{_digest(_architecture(model))}",
+        **vars(settings),
+        **{name: _function_name(getattr(settings, name)) for name in HOOKS},
+        "data_options": data.options,
+        "data_fingerprint": data.fingerprint,
+        "plan": plan_fields,
+    }
+    record["experiment"] = _digest({**record, "seed": None})
+    record["initial_weights"] = None if is_named else _digest(model.get_weights())
+    return json.loads(json.dumps(record))
+
+
+def compared(record: dict[str, Any]) -> dict[str, Any]:
+    """The part of `describe` that a run in the same folder must share."""
+    return {name: value for name, value in record.items() if name != "experiment"}
+
+
+def folder_name(record: dict[str, Any]) -> str:
+    digest = _digest([record["experiment"], record["initial_weights"]])[:6]
+    seed = "" if record["seed"] is None else f"-seed{record['seed']}"
+    return re.sub(r"[^\w-]+", "-", f"{record['data']}-{record['schedule']}-{digest}{seed}")
+
+
+def _architecture(model: Any) -> str:
+    """The model's configuration, less the numbers that Keras appends to names and objects."""
+    config = json.dumps(model.get_config(), default=lambda value: type(value).__name__)
+    config = re.sub(r',? ?"shared_object_id": \d+', "", config)
+    return type(model).__name__ + re.sub(r'_\d+"', '"', config)
+
+
+def _function_name(function: Any) -> str | None:
+    if function is None:
+        return None
+    return f"{getattr(function, '__name__', type(function).__name__)}-{_digest(function)}"
+
+
+def _digest(value: object) -> str:
+    text = json.dumps(value, sort_keys=True, default=_essence)
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def _essence(value: Any) -> object:
+    """What stays the same when a notebook defines `value` again, and changes with an edit."""
+    if isinstance(value, np.ndarray):
+        return hashlib.sha256(value.tobytes()).hexdigest()
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, types.CodeType):
+        return [value.co_code.hex(), value.co_names, value.co_consts]
+    if isinstance(value, types.FunctionType):
+        outside = [cell.cell_contents for cell in value.__closure__ or ()]
+        outside += [value.__globals__.get(name) for name in value.__code__.co_names]
+        constants = [each for each in outside if isinstance(each, int | float | str)]
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, constants]
+    return type(value).__name__

@@ -27,3 +27,12 @@ def real_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("needs real data: set TFFDP_DATA to a folder laid out as in docs/data.md")
     return Path(folder)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """CI has everything that the tests need, so a skip there is a failure."""
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+    return report

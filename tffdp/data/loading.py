@@ -13,6 +13,7 @@ from tffdp.errors import UsageError, one_of, real_number, whole_number
 
 _DEFAULT_SILOS = 5
 _DEFAULT_TEST_FRACTION = 0.2
+_DEFAULT_VAL_FRACTION = 0.1
 
 
 def load(
@@ -20,7 +21,9 @@ def load(
     *,
     clients: int | None = None,
     partition: str | None = None,
-    val_fraction: float = 0.1,
+    val_fraction: float | None = None,
+    folds: int | None = None,
+    fold: int | None = None,
     unit: str = "client",
     split_seed: int = 0,
     test: object = None,
@@ -44,7 +47,9 @@ def load(
         partition: How to deal the examples out: "iid", "dirichlet:A", "shards:S" or
             "similarity:G".
         val_fraction: The share of clients held out, or of each client's rows when
-            `unit="example"` or there are under 50 clients.
+            `unit="example"` or there are under 50 clients (default 0.1).
+        folds: For cross-validation, how many parts to cut the clients (or their rows) into.
+        fold: Which of those parts is held out, counted from 0.
         unit: What the guarantee will protect, "client" or "example".
         split_seed: Decides every random choice made here.
         test: Your own test set, in the form of `source`.
@@ -58,7 +63,14 @@ def load(
         only_digits: False reads all 62 classes of a TFF sqlite file.
     """
     unit = one_of("unit", unit, ("client", "example"))
-    val_fraction = real_number("val_fraction", val_fraction, zero=True, below=1)
+    if folds is None and fold is None:
+        val_fraction = _DEFAULT_VAL_FRACTION if val_fraction is None else val_fraction
+        val_fraction = real_number("val_fraction", val_fraction, zero=True, below=1)
+    elif folds is None or fold is None or val_fraction is not None:
+        raise UsageError("Cross-validation takes both folds and fold, and no val_fraction.")
+    else:
+        folds = whole_number("folds", folds, least=2)
+        fold = whole_number("fold", fold, least=0, most=folds - 1)
     split_seed = whole_number("split_seed", split_seed, least=0)
     dealing = None if partition is None else partitions.parse(partition)
     if clients is not None:
@@ -101,7 +113,9 @@ def load(
         pool,
         clients=clients,
         partition=dealing,
-        val_fraction=val_fraction,
+        val_fraction=val_fraction or 0,
+        folds=folds,
+        fold=fold,
         test_fraction=test_fraction or 0,
         unit=unit,
         seed=split_seed,
@@ -121,6 +135,8 @@ def load(
             clients=clients,
             partition=dealing and str(dealing),
             val_fraction=val_fraction,
+            folds=folds,
+            fold=fold,
             unit=unit,
             split_seed=split_seed,
             test_fraction=test_fraction,

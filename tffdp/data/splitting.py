@@ -16,6 +16,8 @@ def split(
     clients: int | None,
     partition: Partition | None,
     val_fraction: float,
+    folds: int | None,
+    fold: int | None,
     test_fraction: float,
     unit: str,
     seed: int,
@@ -51,7 +53,10 @@ def split(
             )
 
     whole = unit == "client" and len(np.unique(owners)) >= _FEW_CLIENTS
-    held = _hold_out(owners, val_fraction, validation_rng, whole=whole)
+    if folds:
+        held = _folds(owners, folds, validation_rng, whole=whole) == fold
+    else:
+        held = _hold_out(owners, val_fraction, validation_rng, whole=whole)
     if np.isin(owners[held], owners[~held]).any():
         caveats.append("Validation rows belong to training clients; scores on them get no noise.")
     return (
@@ -90,3 +95,14 @@ def _hold_out(
     ranks = np.empty(len(groups), np.int64)
     ranks[shuffled] = np.arange(len(groups)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
     return ranks < counts[places]
+
+
+def _folds(owners: np.ndarray, count: int, rng: np.random.Generator, *, whole: bool) -> np.ndarray:
+    """Each row's fold. Clients, or rows client by client, are dealt out in turn like cards."""
+    present, places = np.unique(owners, return_inverse=True)
+    available, what = (len(present), "clients") if whole else (len(owners), "rows")
+    if count > available:
+        raise UsageError(f"{available:,} {what} cannot make {count:,} folds. Ask for fewer.")
+    if whole:
+        return rng.permutation(len(present))[places] % count
+    return np.argsort(np.lexsort((rng.random(len(owners)), places))) % count

@@ -67,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     sub = command(train, "Train a model, and write a run folder.")
     sub.add_argument("--data", required=True, help=flags.DATA_HELP)
     sub.add_argument("--out", help="the run folder (by default under runs/, named by its settings)")
+    sub.add_argument("--root", help="where a run with no --out goes (runs)")
     sub.add_argument("--overwrite", action="store_true", help="replace the run in that folder")
     sub.add_argument("--progress", action=argparse.BooleanOptionalAction, help="show a bar (on)")
     flags.add(sub, "data", flags.DATA)

@@ -2,84 +2,126 @@
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from tffdp.privacy.mechanism import clip_factors
 from tffdp.training import local, workers
 from tffdp.training.dense import MOST_GRAM_ROWS, DenseNetwork
-from tffdp.training.network import Tally, norm_of
+from tffdp.training.network import Tally
 from tffdp.training.server import from_hook
 from tffdp.training.state import Job, State
 
-_ROWS_A_GROUP = 1000  # large enough for fast products, small enough for the cache
-_LEAST_WEIGHTS_FOR_THREADS = 20_000  # below this, threads only queue for the GIL
+# Groups are large enough for fast products, and small enough for the cache.
+_MOST_ROWS_A_GROUP = 1000
+_MOST_FLOATS_A_GROUP = 2**21
+_LEAST_WEIGHTS_FOR_THREADS = 20_000  # below this, steps are so short that threads only queue
 _NOMINAL_CLIENT_SIZE = 100
+_NORM_BLOCK = 512
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Part:
-    """What some of a round's clients add up to."""
+    """What a group of a round's clients did."""
 
-    total: np.ndarray  # of their updates, clipped and weighted
-    norms: np.ndarray  # of each update before clipping
+    clients: np.ndarray
+    raw_updates: np.ndarray  # a row for each client
+    norms: np.ndarray  # of what was then clipped
+    total: np.ndarray  # clipped, weighted and summed
     tally: Tally
-    raw_updates: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
 
 
 def parts(job: Job, state: State, cohort: np.ndarray) -> Iterator[Part]:
-    """The cohort's work, a piece at a time, so that memory does not grow with the cohort."""
+    """The cohort's work, a group at a time, so that memory does not grow with the cohort."""
     sizes = job.data.train.sizes[cohort]
     shares = np.ones(len(cohort))
     if job.settings.weighting == "size" and len(cohort):
         shares = sizes / sizes.sum() * job.plan.cohort_sizes[state.round]
     gains = _fednova_gains(job, cohort, shares)
-    tasks: list[Callable[[], Part]] = []
-    group: list[int] = []
-    gram = _suits_gram_form(job)
-    # Largest first: clients of like size share a group, and no long task starts last.
-    for i in np.argsort(-sizes, kind="stable"):
-        client = int(cohort[i])
-        rows = local.step_count(job, client) * min(job.settings.batch_size, sizes[i])
-        if not gram or rows > MOST_GRAM_ROWS:
-            tasks.append(functools.partial(_one_client, job, state, client, gains[i], shares[i]))
-            continue
-        if not group:
-            group_size = max(_ROWS_A_GROUP // rows, 1)
-            tasks.append(functools.partial(_gram_group, job, state, group))
-        group.append(client)
-        if len(group) == group_size:
-            group = []
-    is_heavy = len(state.weights) >= _LEAST_WEIGHTS_FOR_THREADS
-    is_heavy = is_heavy or gram or not isinstance(job.network, DenseNetwork)
+
+    def work(group: np.ndarray, is_gram: bool) -> Part:
+        clients = cohort[group]
+        raw, tallies = (_in_gram_form if is_gram else _step_by_step)(job, state, clients)
+        updates = raw * np.float32(gains[group, None]) if (gains[group] != 1).any() else raw
+        norms, total = _clipped_sum(job, state, updates, shares[group])
+        return Part(clients, raw, norms, total, Tally(*tallies[np.isfinite(norms)].sum(axis=0)))
+
+    tasks = [functools.partial(work, *each) for each in _groups(job, cohort)]
+    is_light = isinstance(job.network, DenseNetwork) and not _suits_gram_form(job)
+    is_light = is_light and len(state.weights) < _LEAST_WEIGHTS_FOR_THREADS
     # A user's function may not be safe to call from two threads.
-    return workers.in_order(tasks, parallel=is_heavy and not job.settings.transform_update)
+    return workers.in_order(tasks, parallel=not (is_light or job.settings.transform_update))
 
 
-def _one_client(job: Job, state: State, client: int, gain: float, share: float) -> Part:
-    raw, tally = local.update(job, state, client)
-    update = raw * np.float32(gain)
+def _clipped_sum(
+    job: Job, state: State, updates: np.ndarray, shares: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The updates' norms, and their weighted sum after clipping. Every update passes here."""
     if transform := job.settings.transform_update:
-        update = from_hook("transform_update", transform(job.network.split(update)), job.network)
-    norm = norm_of(update)
-    if not np.isfinite(norm):
-        return Part(np.zeros_like(update), np.array([norm]), Tally())
+        changed = (transform(job.network.split(update.copy())) for update in updates)
+        updates = np.stack([from_hook("transform_update", each, job.network) for each in changed])
+    norms = norms_of(updates)
+    if not np.isfinite(norms).all():
+        updates = np.where(np.isfinite(norms)[:, None], updates, 0)
     # At example level the gradients were clipped and noised, and the update needs neither.
     clip = state.clip if job.plan.unit == "client" else math.inf
-    update *= clip_factors(norm, clip) * np.float32(share)
-    return Part(update, np.array([norm]), tally, {client: raw})
+    return norms, (clip_factors(norms, clip) * np.float32(shares)) @ updates
 
 
-def _gram_group(job: Job, state: State, clients: list[int]) -> Part:
+def norms_of(rows: np.ndarray) -> np.ndarray:
+    """Each row's norm: infinite, as in TFF, where its square overflows float32.
+
+    Short float32 sums are added up in float64, since a long one drifts.
+    """
+    whole = rows.shape[1] - rows.shape[1] % _NORM_BLOCK
+    blocks, rest = (
+        rows[:, :whole].reshape(len(rows), whole // _NORM_BLOCK, _NORM_BLOCK),
+        rows[:, whole:],
+    )
+    squares = np.vecdot(blocks, blocks).sum(axis=1, dtype=float) + np.vecdot(rest, rest)
+    return np.sqrt(squares.astype(np.float32))
+
+
+def _groups(job: Job, cohort: np.ndarray) -> Iterator[tuple[np.ndarray, bool]]:
+    """Positions in the cohort that run together, and whether in the Gram form."""
+    sizes = job.data.train.sizes[cohort]
+    # Largest first: clients of like size share a group, and no long task starts last.
+    waiting = np.argsort(-sizes, kind="stable")
+    while len(waiting):
+        rows = min(job.settings.batch_size, sizes[waiting[0]])
+        rows *= local.step_count(job, cohort[waiting[0]])
+        is_gram = _suits_gram_form(job) and rows <= MOST_GRAM_ROWS
+        room = min(_MOST_ROWS_A_GROUP // rows, _MOST_FLOATS_A_GROUP // job.network.size)
+        group, waiting = np.split(waiting, [max(room, 1) if is_gram else 1])
+        yield group, is_gram
+
+
+def _suits_gram_form(job: Job) -> bool:
+    """Whether each client runs plain SGD on dense layers."""
+    settings = job.settings
+    return (
+        isinstance(job.network, DenseNetwork)
+        and not job.network.has_dropout
+        and job.plan.unit == "client"
+        and not (settings.client_momentum or settings.weight_decay)
+        and not (settings.prox_mu or settings.uses_controls)
+    )
+
+
+def _step_by_step(job: Job, state: State, clients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    (client,) = clients
+    update, tally = local.update(job, state, client)
+    return update[None], np.array([tally])
+
+
+def _in_gram_form(job: Job, state: State, clients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     assert isinstance(job.network, DenseNetwork)
     batches = [list(local.batches(job, state.round, client)) for client in clients]
-    widths = [
-        max(len(each[step]) for each in batches if step < len(each))
-        for step in range(max(map(len, batches)))
-    ]
-    ends = np.cumsum(widths).tolist()
+    steps = itertools.zip_longest(*batches, fillvalue=())
+    ends = list(itertools.accumulate(max(map(len, step)) for step in steps))
     # Padding repeats a row of the client's own, so that no client's data can affect another's.
     rows = np.repeat([[each[0][0]] for each in batches], ends[-1], axis=1)
     rates = np.full(rows.shape, np.nan, np.float32)
@@ -89,23 +131,7 @@ def _gram_group(job: Job, state: State, clients: list[int]) -> Part:
             rates[i, start : start + len(batch)] = job.settings.client_lr / len(batch)
     x, y = job.data.train.take(rows.ravel())
     x, y = job.network.prepare(x).reshape(*rows.shape, -1), y.reshape(rows.shape)
-    total, norms, tallies = job.network.clipped_update_sum(
-        state.weights, x, y, rates, ends, state.clip
-    )
-    return Part(total, norms, Tally(*tallies[np.isfinite(norms)].sum(axis=0)))
-
-
-def _suits_gram_form(job: Job) -> bool:
-    """Whether each client runs plain SGD on dense layers, and nobody needs its own update."""
-    settings = job.settings
-    return (
-        isinstance(job.network, DenseNetwork)
-        and not job.network.has_dropout
-        and (job.plan.unit, settings.algorithm, settings.weighting)
-        == ("client", "fedavg", "uniform")
-        and not (settings.client_momentum or settings.weight_decay)
-        and not (settings.transform_update or settings.diagnostics)
-    )
+    return job.network.sgd_updates(state.weights, x, y, rates, ends)
 
 
 def _fednova_gains(job: Job, cohort: np.ndarray, shares: np.ndarray) -> np.ndarray:

@@ -1,8 +1,9 @@
 """The special path for stacks of dense layers, in NumPy. It needs no tracing or compiling.
 
 A dense layer's gradient is AᵀG, its inputs times its output gradients. So an example's norm
-needs no per-example gradient (ghost clipping), and a client's SGD needs no per-client weights
-(the Gram form): after steps with rows A and G, x·W = x·W₀ + (x·Aᵀ)·G and ‖AᵀG‖² = ⟨AAᵀ, GGᵀ⟩.
+needs no per-example gradient (ghost clipping), and a client's SGD needs no weights of its own
+(the Gram form): after steps with rows A and G, x·W = x·W₀ + (x·Aᵀ)·G. That lets many clients
+share each large product. A client's norm takes no short cut: its update is formed, then measured.
 """
 
 import dataclasses
@@ -10,12 +11,11 @@ from collections.abc import Callable, Sequence
 
 import keras
 import numpy as np
-import tensorflow as tf
 from scipy import special
 
 from tffdp.privacy.mechanism import clip_factors
 from tffdp.training.models import layers_in_line
-from tffdp.training.network import Network, Tally, norm_of
+from tffdp.training.network import Network, Tally
 
 Array = np.ndarray
 
@@ -28,9 +28,6 @@ ACTIVATIONS: dict[Callable, tuple[Callable[[Array], Array], Callable[[Array], Ar
 }
 
 MOST_GRAM_ROWS = 512  # beyond this, Gram matrices cost more than per-client weights
-# Rounding errors scale with (Σ‖a‖‖g‖)², which dwarfs ‖AᵀG‖² when steps nearly cancel. So norms
-# are taken in float64, and past this ratio the update is formed in full and measured directly.
-_MOST_CANCELLATION = 1000
 
 
 @dataclasses.dataclass
@@ -39,8 +36,8 @@ class _Layer:
     dropout: float = 0.0
 
 
-def network_for(model: keras.Model) -> Network:
-    """The dense path if it suits the model, else the general one, which also serves a GPU."""
+def network_for(model: keras.Model) -> "DenseNetwork | None":
+    """None, unless the model is known preprocessing and then dense layers."""
     layers = layers_in_line(model)
     fixed = []
     while (step := _fixed_step(layers[0])) is not None:
@@ -49,9 +46,7 @@ def network_for(model: keras.Model) -> Network:
     stack = _dense_stack(layers)
     variables = [id(variable) for layer in layers for variable in layer.weights]
     is_whole = variables == [id(variable) for variable in model.trainable_variables]
-    if stack and is_whole and not tf.config.get_visible_devices("GPU"):
-        return DenseNetwork(model, fixed, stack)
-    return Network(model)
+    return DenseNetwork(model, fixed, stack) if stack and is_whole else None
 
 
 def _fixed_step(layer: keras.Layer) -> Callable[[Array], Array] | None:
@@ -126,7 +121,7 @@ class DenseNetwork(Network):
         self, weights: Array, x: Array, y: Array, random: np.random.Generator | None
     ) -> tuple[Array, Tally]:
         inputs, errors, tally = self._backward(weights, x, y, random)
-        return self._outer_products(inputs, errors, np.float32(1 / len(y))), tally
+        return self._outer_products(inputs, [g / len(y) for g in errors]), tally
 
     def clipped_gradient_sum(
         self, weights: Array, x: Array, y: Array, random: np.random.Generator, clip: float
@@ -137,39 +132,16 @@ class DenseNetwork(Network):
         if not (finite := np.isfinite(norms)).all():
             inputs, errors = [a[finite] for a in inputs], [g[finite] for g in errors]
         factors = clip_factors(norms[finite], clip)
-        return self._outer_products(inputs, errors, factors[:, None]), tally
+        return self._outer_products(inputs, [g * factors[:, None] for g in errors]), tally
 
-    def clipped_update_sum(
-        self, weights: Array, x: Array, y: Array, rates: Array, ends: Sequence[int], clip: float
-    ) -> tuple[Array, Array, Array]:
-        """Runs plain SGD on several clients at once, in the Gram form.
+    def sgd_updates(
+        self, weights: Array, x: Array, y: Array, rates: Array, ends: Sequence[int]
+    ) -> tuple[Array, Array]:
+        """Each client's update and tally after plain SGD, for several clients at once.
 
         `x`, `y` and `rates` are indexed by client and row, and step s takes the rows up to
         `ends[s]`. A row's rate is the learning rate over its batch's size, or NaN for padding.
-        Returns the sum of the clipped updates, their norms, and each client's tally.
         """
-        inputs, steps, tallies = self._gram_steps(weights, x, y, rates, ends)
-        squares, scale = np.sum([*map(_gram_norms, inputs, steps)], axis=0)
-        norms = np.sqrt(squares.astype(np.float32))
-        factors = clip_factors(norms, clip)
-        total = np.zeros_like(weights)
-        for client in np.flatnonzero(~(scale <= _MOST_CANCELLATION * squares) | np.isinf(norms)):
-            update = self._outer_products(
-                [a[client] for a in inputs], [g[client] for g in steps], 1
-            )
-            norms[client] = norm_of(update)
-            if np.isfinite(norms[client]):
-                total += clip_factors(norms[client], clip) * update
-            for array in (*inputs, *steps, factors):
-                array[client] = 0
-        by_row = np.repeat(factors, y.shape[1])[:, None]
-        total += self._outer_products([*map(_rows, inputs)], [*map(_rows, steps)], by_row)
-        return total, norms, tallies
-
-    def _gram_steps(
-        self, weights: Array, x: Array, y: Array, rates: Array, ends: Sequence[int]
-    ) -> tuple[list[Array], list[Array], Array]:
-        """Each layer's A and G, by client, and each client's tally."""
         parts = self.split(weights)
         kernels, biases = parts[::2], parts[1::2]
         is_real, rates = ~np.isnan(rates), np.nan_to_num(rates)
@@ -195,7 +167,7 @@ class DenseNetwork(Network):
                 below *= ACTIVATIONS[self._stack[i - 1].activation][1](inputs[i][:, now])
                 steps[i - 1][:, now] = g = below
         tallies = np.stack([losses, hits, is_real]).sum(axis=2, where=is_real).T
-        return inputs, steps, tallies
+        return self._outer_products(inputs, steps), tallies
 
     def _forward(
         self, parts: list[Array], x: Array, random: np.random.Generator | None
@@ -225,15 +197,13 @@ class DenseNetwork(Network):
             errors.insert(0, (errors[0] @ kernel.T) * slope)
         return inputs, errors, Tally(float(losses.sum()), float(hits.sum()), len(y))
 
-    def _outer_products(
-        self, inputs: list[Array], errors: list[Array], factors: Array | np.float32 | int
-    ) -> Array:
-        flat = np.empty_like(self.initial_weights)
+    def _outer_products(self, inputs: list[Array], errors: list[Array]) -> Array:
+        """Each layer's AᵀG and bias as a flat vector, or as one for each client."""
+        flat = np.empty((*inputs[0].shape[:-2], self.size), np.float32)
         parts = self.split(flat)
         for a, g, kernel, bias in zip(inputs, errors, parts[::2], parts[1::2], strict=True):
-            g = g * factors
-            np.matmul(a.T, g, out=kernel)
-            g.sum(axis=0, out=bias)
+            np.matmul(a.mT, g, out=kernel)
+            g.sum(axis=-2, out=bias)
         return flat
 
 
@@ -257,21 +227,8 @@ def _two_sided(output: Array) -> Array:
 
 def _product(a: Array, matrix: Array) -> Array:
     """One large product for all clients, which is faster than a small one for each."""
-    return (_rows(a) @ matrix).reshape(*a.shape[:-1], -1)
-
-
-def _rows(array: Array) -> Array:
-    return array.reshape(-1, array.shape[-1])
+    return (a.reshape(-1, a.shape[-1]) @ matrix).reshape(*a.shape[:-1], -1)
 
 
 def _squares(rows: Array) -> Array:
     return np.einsum("ij,ij->i", rows, rows, dtype=float)
-
-
-def _gram_norms(a: Array, g: Array) -> tuple[Array, Array]:
-    """Each client's ‖AᵀG‖² and (Σ‖a‖‖g‖)² in one layer, its bias included."""
-    a, g = a.astype(float), g.astype(float)
-    terms = a @ a.mT
-    terms += 1
-    terms *= g @ g.mT
-    return terms.sum(axis=(1, 2)), np.sqrt(terms.diagonal(axis1=1, axis2=2)).sum(axis=1) ** 2

@@ -32,16 +32,15 @@ def running(job: Job) -> Iterator[Engine]:
         for part in cohort.parts(job, state, clients):
             total += part.total
             tally = tally.plus(part.tally)
-            # An update that is not finite counts as zero, and so as unclipped.
-            clipped += int(np.sum(np.isfinite(part.norms) & (part.norms > state.clip)))
-            is_finite &= bool(np.isfinite(part.norms).all())
-            for client, update in part.raw_updates.items():
-                if raw:
-                    raw.total += update
-                    raw.norms.append(float(np.linalg.norm(update.astype(float))))
-                    raw.clipped = clipped
-                if settings.uses_controls:
-                    _update_controls(job, state, memory, client, update)
+            finite = np.isfinite(part.norms)  # the others count as zero, and so as unclipped
+            clipped += int(np.sum(part.norms[finite] > state.clip))
+            is_finite &= bool(finite.all())
+            if raw:
+                raw.total += part.raw_updates[finite].sum(axis=0, dtype=float)
+                raw.norms += cohort.norms_of(part.raw_updates[finite]).tolist()
+                raw.clipped = clipped
+            if settings.uses_controls and finite.all():
+                _update_controls(job, state, memory, part.clients[0], part.raw_updates[0])
 
         if plan.unit == "client" and update_noise[t]:
             # TFF's updates have the opposite sign, so the noise that it adds is subtracted here.

@@ -1,5 +1,6 @@
 """One client's work in a round: its batches, and SGD or DP-SGD on them."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -34,9 +35,11 @@ def shuffled_batches(
 
 def batches(job: Job, round_: int, client: int) -> Iterator[np.ndarray]:
     """The rows of each of the client's steps."""
-    random = seeds.generator(job.key, seeds.Stream.BATCHES, round_, client)
     rows, steps = job.data.train.rows_of(client), step_count(job, client)
     size = job.settings.batch_size
+    if len(rows) <= size:  # nothing to draw
+        return itertools.repeat(rows, steps)
+    random = seeds.generator(job.key, seeds.Stream.BATCHES, round_, client)
     if job.plan.unit == "client":
         return shuffled_batches(rows, steps, size, random)
     return (rows[poisson_sample(random, len(rows), size)] for _ in range(steps))

@@ -1,5 +1,6 @@
 """The one training loop: sample, step, score, log, checkpoint."""
 
+import dataclasses
 import importlib.metadata
 import io
 import math
@@ -25,7 +26,7 @@ from tffdp.runs import folder
 from tffdp.runs.log import continued_logger
 from tffdp.runs.run import CHECKPOINT, METRICS, MODEL, Run, load_run
 from tffdp.training import fast_engine, identity, models, scores
-from tffdp.training.dense import network_for
+from tffdp.training.assembly import assemble
 from tffdp.training.settings import Settings
 from tffdp.training.state import Engine, Job, Report, State
 
@@ -45,7 +46,7 @@ def run_in_folder(
     progress: bool,
 ) -> Run:
     """Starts or resumes the run that `record` describes. All checks come before any writing."""
-    network = network_for(models.build(model, data, settings.seed))
+    whole, network, prepared = assemble(model, data, settings.seed)
     if (
         settings.uses_controls
         and plan.clients * network.initial_weights.nbytes > _MOST_CONTROL_BYTES
@@ -72,16 +73,21 @@ def run_in_folder(
             folder.remove(path)
             first = State(0, network.initial_weights, float(mechanism.clips(plan)[0]), {})
             checkpoint = folder.Checkpoint(seeds.key_from(settings.seed), first.to_arrays(), "")
-        job = Job(data, plan, settings, network, checkpoint.key)
-        _Loop(job, path, record, checkpoint).run(running(job), progress)
+        job = Job(prepared, plan, settings, network, checkpoint.key)
+        _Loop(job, whole, path, record, checkpoint).run(running(job), progress)
     return load_run(path)
 
 
 class _Loop:
     def __init__(
-        self, job: Job, path: Path, record: dict[str, Any], checkpoint: folder.Checkpoint
+        self,
+        job: Job,
+        model: Any,
+        path: Path,
+        record: dict[str, Any],
+        checkpoint: folder.Checkpoint,
     ) -> None:
-        self.job, self.path, self.record = job, path, record
+        self.job, self.model, self.path, self.record = job, model, path, record
         self.state = State.from_arrays(checkpoint.arrays)
         self.last_round, self.planned_reason = job.settings.last_round(job.plan)
         self.validation_losses: list[float] = []
@@ -102,8 +108,8 @@ class _Loop:
             self._write_record(None, {})
             raise
         job = self.job
-        weights = job.network.split(self.state.weights)
-        models.save(job.network.model, weights, job.data, self.path / MODEL)
+        weights = job.network.split(self.state.model_weights)
+        models.save(self.model, weights, job.data, self.path / MODEL)
         self._write_record(stop_reason, self._score("test"))
         folder.remove(self.path, (CHECKPOINT,))
         if stop_reason == "diverged":
@@ -125,7 +131,8 @@ class _Loop:
         ) as bar:
             while self.state.round < self.last_round:
                 before, started = self.state, time.monotonic()
-                self.state, report = engine(before, draw_cohort(job.plan, job.key, before.round))
+                after, report = engine(before, draw_cohort(job.plan, job.key, before.round))
+                self.state = self._averaged(after)
                 row = self._row(before, report, time.monotonic() - started)
                 self.log.write(self.state.round, **row)
                 shown["ε"] = f"{job.plan.epsilons[before.round]:.3f}"
@@ -139,6 +146,14 @@ class _Loop:
                 if time.monotonic() >= next_checkpoint:
                     next_checkpoint = self._checkpoint()
         return self.planned_reason
+
+    def _averaged(self, state: State) -> State:
+        window = math.ceil(self.job.settings.average_last * self.last_round)
+        count = state.round - (self.last_round - window)
+        if count < 1:
+            return state
+        average = state.recall("average") + (state.weights - state.recall("average")) / count
+        return dataclasses.replace(state, memory=state.memory | {"average": average})
 
     def _row(self, before: State, report: Report, seconds: float) -> dict[str, float]:
         job, settings, state = self.job, self.job.settings, self.state
@@ -163,8 +178,8 @@ class _Loop:
                 job, before, state, report, seconds, is_evaluated=is_evaluated
             )
         if settings.callback:
-            with models.holding(job.network.model, job.network.split(state.weights)):
-                columns = settings.callback(state.round, job.network.model) or {}
+            with models.holding(self.model, job.network.split(state.model_weights)):
+                columns = settings.callback(state.round, self.model) or {}
             if not isinstance(columns, dict) or columns.keys() & {*row, "val_acc", "val_loss"}:
                 raise UsageError(f"callback must return a dict of new columns, not {columns!r}.")
             row |= columns
@@ -173,7 +188,9 @@ class _Loop:
     def _score(self, prefix: str) -> dict[str, float]:
         data = self.job.data
         clients = data.test if prefix == "test" else data.validation
-        found = scores.score(self.job.network, self.state.weights, clients, table=not data.is_image)
+        found = scores.score(
+            self.job.network, self.state.model_weights, clients, table=not data.is_image
+        )
         return {f"{prefix}_{name}": value for name, value in found.items()}
 
     def _reason_to_stop(self, row: dict[str, float]) -> str | None:

@@ -26,11 +26,12 @@ class Network:
     """The general path, in TensorFlow. Each function is traced once, for batches of any size."""
 
     def __init__(self, model: keras.Model) -> None:
-        self.model = model
+        self._model = model
         self.shapes = [tuple(variable.shape) for variable in model.trainable_variables]
         self.initial_weights = join([variable.numpy() for variable in model.trainable_variables])
         self._sizes = [math.prod(shape) for shape in self.shapes]
         self._ends = np.cumsum(self._sizes).tolist()
+        self.size = sum(self._sizes)
         frozen = {id(variable) for variable in model.non_trainable_weights}
         # What is not a weight is the state of a random layer; None marks it.
         self._frozen = [
@@ -47,9 +48,10 @@ class Network:
         self._clipped_sum = tf.function(self._trace_clipped_sum, [weights, x, y, seed, clip])
 
     def split(self, weights: np.ndarray) -> list[np.ndarray]:
-        """Views of a flat vector, in the shapes of the model's variables."""
+        """Views of a flat vector, or of one for each client, in the variables' shapes."""
         parts = zip(self._ends, self._sizes, self.shapes, strict=True)
-        return [weights[end - size : end].reshape(shape) for end, size, shape in parts]
+        rows = weights.shape[:-1]
+        return [weights[..., end - size : end].reshape(rows + shape) for end, size, shape in parts]
 
     def prepare(self, x: np.ndarray) -> np.ndarray:
         """Inputs as the methods below take them. `x` may be overwritten."""
@@ -107,10 +109,10 @@ class Network:
             if value is not None
             else tf.cast(tf.stack([0 if seed is None else seed, index << 16]), variable.dtype)
             for index, (variable, value) in enumerate(
-                zip(self.model.non_trainable_variables, self._frozen, strict=True)
+                zip(self._model.non_trainable_variables, self._frozen, strict=True)
             )
         ]
-        output, _, losses = self.model.stateless_call(
+        output, _, losses = self._model.stateless_call(
             list(weights), others, x, training=seed is not None, return_losses=True
         )
         return tf.cast(output, tf.float32), tf.add_n([0.0, *map(tf.reduce_sum, losses)])
@@ -118,7 +120,7 @@ class Network:
     def _probe_output(self) -> bool:
         """Zero weights give logits of 0, a softmax that sums to 1, or sigmoids of 1/2."""
         zeros = [tf.zeros(shape) for shape in self.shapes]
-        output = self._output(zeros, tf.zeros([1, *self.model.input_shape[1:]]), None)[0].numpy()
+        output = self._output(zeros, tf.zeros([1, *self._model.input_shape[1:]]), None)[0].numpy()
         return bool((output >= 0).all() and (np.isclose(output.sum(), 1) or (output == 0.5).all()))
 
     def _unflatten(self, weights: tf.Tensor) -> list[tf.Tensor]:
@@ -167,11 +169,6 @@ def count_correct(logits: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
 
 def layer_seed(random: np.random.Generator) -> np.int64:
     return np.int64(random.integers(2**31))
-
-
-def norm_of(flat: np.ndarray) -> np.float32:
-    """Summed in float64; but infinite where its square overflows float32, as it is in TFF."""
-    return np.sqrt(np.float32(np.einsum("i,i", flat, flat, dtype=float)))
 
 
 def join(parts: Sequence[np.ndarray]) -> np.ndarray:

@@ -5,6 +5,7 @@ from typing import Any
 
 from tffdp.data import FederatedData
 from tffdp.errors import one_of
+from tffdp.privacy.plan import Plan
 
 RECIPES = ("thesis",)
 
@@ -32,3 +33,10 @@ def defaults(recipe: str, data: FederatedData, given: Mapping[str, Any]) -> dict
     if optimizer == "adam":  # its steps are about server_lr in every weight
         chosen["server_lr"] = 0.01
     return chosen
+
+
+def for_plan(
+    recipe: str, data: FederatedData, plan: Plan, chosen: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The recipe's defaults that depend on the calibrated plan."""
+    return {}

@@ -58,7 +58,7 @@ def diagnostics(
         if job.plan.unit == "client":
             figures["share_clipped"] = raw.clipped / raw.cohort
     if is_evaluated:
-        figures |= _over_all_clients(job, after.weights)
+        figures |= _over_all_clients(job, after.model_weights)
     return {f"nonprivate_{name}": value for name, value in figures.items()}
 
 

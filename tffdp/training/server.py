@@ -18,7 +18,7 @@ def step(job: Job, state: State, update: np.ndarray) -> tuple[np.ndarray, dict[s
     if settings.server_step:
         weights = settings.server_step(split(state.weights.copy()), split(update), state.round + 1)
         return from_hook("server_step", weights, job.network), {}
-    rate, momentum = settings.server_lr, settings.server_momentum
+    rate, momentum = settings.server_rate(job.plan, state.round), settings.server_momentum
     if settings.server_optimizer == "adam":
         first = momentum * state.recall("momentum") + (1 - momentum) * update
         second = ADAM_DECAY * state.recall("second_moment") + (1 - ADAM_DECAY) * update**2

@@ -18,6 +18,7 @@ _CHOICES = {
     "weighting": ("uniform", "size"),
 }
 _COUNTS = ("batch_size", "local_epochs", "local_steps", "eval_every", "patience", "stop_after")
+_SHARES = ("server_decay", "average_last")
 _LIMITS = {
     "client_lr": math.inf,
     "client_momentum": 1,
@@ -51,6 +52,8 @@ class Settings:
     server_optimizer: str = "momentum"
     server_lr: float = 1.0
     server_momentum: float = 0.9
+    server_decay: float = 0.0
+    average_last: float = 0.0
 
     eval_every: int = 5
     patience: int | None = None
@@ -74,6 +77,10 @@ class Settings:
                 value = whole_number(name, value, most=10**7)
             elif name in _LIMITS:
                 value = real_number(name, value, zero=True, below=_LIMITS[name])
+            elif name in _SHARES:
+                value = real_number(name, value, zero=True)
+                if value > 1:
+                    raise UsageError(f"{name} must be from 0 to 1, not {value:g}.")
             elif name == "seed":
                 value = whole_number(name, value, least=0)
             elif name in HOOKS and not callable(value):
@@ -90,6 +97,9 @@ class Settings:
         """The rounds in which SCAFFOLD-warm only sets its controls: four turns for each client."""
         is_warm = self.algorithm == "scaffold-warm"
         return math.ceil(4 * plan.clients / plan.cohort_sizes[0]) if is_warm else 0
+
+    def server_rate(self, plan: Plan, round_: int) -> float:
+        return self.server_lr * (1 - self.server_decay * round_ / plan.rounds)
 
     def last_round(self, plan: Plan) -> tuple[int, str]:
         """Where the run ends, as fixed before it starts, and why there."""

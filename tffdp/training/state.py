@@ -38,6 +38,11 @@ class State:
         rest = dict(arrays)
         return cls(int(rest.pop("round")), rest.pop("weights"), float(rest.pop("clip")), rest)
 
+    @property
+    def model_weights(self) -> np.ndarray:
+        """What is scored and saved: the mean of late rounds' weights, once that has begun."""
+        return self.memory.get("average", self.weights)
+
     def recall(self, name: str) -> np.ndarray:
         return self.memory[name] if name in self.memory else np.zeros_like(self.weights)
 

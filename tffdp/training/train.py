@@ -37,6 +37,7 @@ def train(
     plan: Plan | None = None,
     *,
     out: str | os.PathLike[str] | None = None,
+    root: str | os.PathLike[str] = "runs",
     overwrite: bool = False,
     recipe: str = "thesis",
     progress: bool = True,
@@ -50,7 +51,7 @@ def train(
     Args:
         data: A `FederatedData`, or anything that `load` takes.
         plan: From `calibrate` or `Plan`. With none, the options make one.
-        out: The run folder. By default it is under `runs/`, and named from the settings.
+        out: The run folder. By default it is under `root`, and named from the settings.
         options: Every flag of `tffdp train`, as a keyword (docs/interface.md lists them):
             - `model`: a name, a Keras 3 model or a function that returns one
             - the keywords of `load`, such as `clients` and `partition`
@@ -65,7 +66,7 @@ def train(
 
         model = models.as_keras_model(model, data, settings.seed)
     record = identity.describe(data, plan, model, recipe, settings)
-    path = Path(out).expanduser() if out is not None else Path("runs", identity.folder_name(record))
+    path = (Path(root, identity.folder_name(record)) if out is None else Path(out)).expanduser()
     earlier = None if overwrite else folder.earlier_run(path, identity.compared(record))
     if earlier and earlier.record["stop_reason"]:
         folder.remove(path, (CHECKPOINT,))  # left behind only by a crash at the very end
@@ -95,11 +96,13 @@ def resolve(
         raise UsageError("Give local_epochs or local_steps, not both.")
 
     data = _data(data, given)
-    chosen = recipes.defaults(recipe, data, given) | given
+    chosen = recipes.defaults(recipe, data, given | ({"plan": plan} if plan else {})) | given
     settings = Settings(**_pick(chosen, _SETTINGS))
     plan = _new_plan(data, settings, chosen) if plan is None else _given_plan(plan, data, given)
+    chosen |= recipes.for_plan(recipe, data, plan, chosen) | given
     if plan.unit == "example":
-        settings = dataclasses.replace(settings, batch_size=plan.batch_size or settings.batch_size)
+        chosen["batch_size"] = plan.batch_size
+    settings = Settings(**_pick(chosen, _SETTINGS))
     settings.check_against(plan)
     if settings.patience and not len(data.validation.rows):
         raise UsageError("patience needs validation data. Set val_fraction above 0.")

@@ -36,7 +36,7 @@ def running(job: Job) -> Iterator[Engine]:
         tally = Tally(means["train_loss"] * counted, means["train_acc"] * counted, counted)
         # TFF zeroes some such updates before the query sees them, and leaves their examples out.
         was_zeroed = output.state.aggregator.query_state.had_nonfinite_update or counted < examples
-        return _from_tff(output.state), Report(tally, bool(was_zeroed))
+        return _from_tff(output.state, state.memory), Report(tally, bool(was_zeroed))
 
     with temporary_worker():
         initial = process.initialize()
@@ -66,6 +66,7 @@ def _to_tff(job: Job, state: State, initial: Any) -> Any:
     for name, (tff_name, sign) in _MOMENTS.items():
         if tff_name in optimizer:
             optimizer[tff_name] = parts(sign * state.recall(name))
+    optimizer["learning_rate"] = np.float32(job.settings.server_rate(job.plan, state.round))
     if "step" in optimizer:
         optimizer["step"] = np.int32(state.round)
     query = initial.aggregator.query_state
@@ -77,9 +78,9 @@ def _to_tff(job: Job, state: State, initial: Any) -> Any:
     )
 
 
-def _from_tff(state: Any) -> State:
+def _from_tff(state: Any, memory: dict[str, np.ndarray]) -> State:
     query = state.aggregator.query_state
-    memory = {
+    memory = memory | {
         name: sign * join(state.finalizer[tff_name])
         for name, (tff_name, sign) in _MOMENTS.items()
         if tff_name in state.finalizer

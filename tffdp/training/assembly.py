@@ -1,0 +1,71 @@
+"""From a model and data to the network that trains, reusing work between runs of one process."""
+
+import copy
+import dataclasses
+import zlib
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tffdp.data import FederatedData
+from tffdp.training import dense, models
+from tffdp.training.network import Network, join
+
+FEATURES = "tffdp_features"  # the name of a fixed first stage that treats each example alone
+_BATCH = 256
+
+# Each holds only what the last run used.
+_features: dict[object, np.ndarray] = {}
+_networks: dict[object, Network] = {}
+
+
+def assemble(
+    model: Any, data: FederatedData, seed: int | None
+) -> tuple[keras.Model, Network, FederatedData]:
+    """The whole model, the network for its trainable part, and the data as that part sees it."""
+    whole = trained = models.build(model, data, seed)
+    if not isinstance(model, str):
+        return whole, _network_for(whole), data
+    key = (model, data.shape, data.classes, data.preprocessing and data.fingerprint)
+    first, *rest = whole.layers[0].layers if len(whole.layers) == 1 else whole.layers
+    if first.name == FEATURES:
+        data = _with_features(first, model, data)
+        trained = keras.Sequential([keras.Input(data.shape), *rest])
+    if key not in _networks:
+        _networks.clear()
+        _networks[key] = _network_for(trained)
+    network = copy.copy(_networks[key])  # its traced functions take the weights as an argument
+    network.initial_weights = join([variable.numpy() for variable in trained.trainable_variables])
+    return whole, network, data
+
+
+def _network_for(model: keras.Model) -> Network:
+    """The dense path if it suits the model, else the general one, which also serves a GPU."""
+    has_gpu = tf.config.get_visible_devices("GPU")
+    return (None if has_gpu else dense.network_for(model)) or Network(model)
+
+
+def _with_features(stage: keras.Model, name: str, data: FederatedData) -> FederatedData:
+    parts = {"train": data.train, "validation": data.validation, "test": data.test}
+    keys = {
+        part: (name, each.features.shape, zlib.crc32(np.ascontiguousarray(each.features).data))
+        for part, each in parts.items()
+    }
+    for stale in _features.keys() - keys.values():
+        del _features[stale]
+    compute = tf.function(stage.__call__, [tf.TensorSpec([None, *data.shape])])
+    for part, clients in parts.items():
+        if keys[part] not in _features:
+            rows = np.arange(len(clients.features))
+            values = np.empty((len(rows), *stage.output_shape[1:]), np.float32)
+            for start in rows[::_BATCH]:
+                batch = rows[start : start + _BATCH]
+                values[batch] = compute(clients.take(batch)[0])
+            _features[keys[part]] = values
+    changed: dict[str, Any] = {
+        part: dataclasses.replace(clients, features=_features[keys[part]])
+        for part, clients in parts.items()
+    }
+    return dataclasses.replace(data, **changed)

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import grpc
-import portpicker
 
 from tffdp.errors import UsageError
 from tffdp.training.federated.importing import tff
 
 # isort: split
+import portpicker  # after the import above, which says how to install what is missing
 from tensorflow_federated.python.core.backends.native import compiler
 from tensorflow_federated.python.core.environments.tensorflow_frontend import tensorflow_computation
 

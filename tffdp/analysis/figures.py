@@ -119,7 +119,7 @@ def _new_figure(
 
     if title := _wrap(_data_title(drawn), width, font_size):
         figure.suptitle(title, fontsize=font_size, **AS_TYPED)
-    caption = _caption(notes, groups, drawn, width, font_size)
+    caption = _wrap(_sentences(notes, groups, drawn), width, SMALL * font_size)
     below: Artist
     if by_group or isinstance(plots[0], Dots):  # The axes name the groups themselves.
         below = figure.supxlabel(caption, **_caption_style(font_size))
@@ -143,20 +143,27 @@ def _fill_users_axes(
 ) -> None:
     drawn = plot.drawable(groups)
     notes = plot.draw(ax, groups)
+    finish_axes(ax, _data_title(drawn), drawn, _sentences(notes, groups, drawn), font_size)
+
+
+def finish_axes(
+    ax: Axes, title: str, groups: Sequence[Group], caption: str, font_size: float
+) -> None:
+    """Styles axes that are drawn on, and puts the legend and the caption under them."""
     _style_axes(ax, font_size)
     figure = ax.get_figure(root=True)
     assert figure is not None
     width = ax.bbox.width / figure.dpi
     if not ax.get_title():
-        ax.set_title(_wrap(_data_title(drawn), width, font_size), fontsize=font_size, **AS_TYPED)
+        ax.set_title(_wrap(title, width, font_size), fontsize=font_size, **AS_TYPED)
     under_axis_label = offset_copy(ax.transAxes, figure, y=-3.2 * font_size, units="points")
     legend = ax.legend(
         loc="upper center",
         bbox_to_anchor=(0.5, 0),
         bbox_transform=under_axis_label,
-        **_legend(drawn, width, font_size),
+        **_legend(groups, width, font_size),
     )
-    _finish_legend(legend, _caption(notes, groups, drawn, width, font_size), font_size)
+    _finish_legend(legend, _wrap(caption, width, SMALL * font_size), font_size)
 
 
 def _style_axes(ax: Axes, font_size: float) -> None:
@@ -185,13 +192,11 @@ def _data_title(groups: Sequence[Group]) -> str:
     return f"Data: {', '.join(names)}{population}"
 
 
-def _caption(
-    notes: set[str], groups: Sequence[Group], drawn: Sequence[Group], width: float, font_size: float
-) -> str:
+def _sentences(notes: set[str], groups: Sequence[Group], drawn: Sequence[Group]) -> str:
     sentences = sorted(notes)
     if absent := [group.name for group in groups if group not in drawn]:
         sentences.append(f"Nothing to draw for {', '.join(absent)}.")
-    return _wrap(" ".join(sentences), width, SMALL * font_size)
+    return " ".join(sentences)
 
 
 def _caption_style(font_size: float) -> dict[str, Any]:

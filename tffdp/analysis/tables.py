@@ -83,7 +83,11 @@ def as_latex(table: pd.DataFrame, notes: Sequence[str]) -> str:
 
 
 def as_html(table: pd.DataFrame, notes: Sequence[str]) -> str:
-    blocks = [cells.to_html(index=False, border=0) for cells in _for_reading(table)]
+    return cells_as_html(_for_reading(table), notes)
+
+
+def cells_as_html(tables: Sequence[pd.DataFrame], notes: Sequence[str]) -> str:
+    blocks = [cells.to_html(index=False, border=0) for cells in tables]
     blocks += [f"<p>{html.escape(note)}</p>" for note in notes]
     # These classes stop a notebook from typesetting what lies between two dollar signs.
     return '<div class="tex2jax_ignore mathjax_ignore">' + "\n".join(blocks) + "</div>"
@@ -95,7 +99,9 @@ def as_csv(table: pd.DataFrame) -> str:
         is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
         return f"'{cell}" if is_formula else cell
 
-    defused = {column: table[column].map(defuse) for column in TEXT_COLUMNS & set(table)}
+    defused = {
+        column: table[column].map(defuse) for column in table.select_dtypes(exclude="number")
+    }
     return table.assign(**defused).to_csv(index=False, lineterminator="\n", float_format="%.10g")
 
 

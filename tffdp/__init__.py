@@ -21,6 +21,7 @@ from tffdp.training.train import train
 
 if TYPE_CHECKING:
     from tffdp.analysis import Comparison, compare
+    from tffdp.sweeps import Sweep, sweep
     from tffdp.training.federated.adapters import tff_datasets, tff_model  # noqa: F401
     from tffdp.training.federated.aggregator import aggregator  # noqa: F401
     from tffdp.training.federated.worker import stop_tff_worker, tff  # noqa: F401
@@ -37,12 +38,14 @@ __all__ = [
     "FederatedData",
     "Plan",
     "Run",
+    "Sweep",
     "UsageError",
     "calibrate",
     "cohorts",
     "compare",
     "load",
     "load_run",
+    "sweep",
     "train",
 ]
 
@@ -50,6 +53,8 @@ __all__ = [
 _LAZY = {
     "Comparison": "analysis",
     "compare": "analysis",
+    "Sweep": "sweeps",
+    "sweep": "sweeps",
     "aggregator": "training.federated.aggregator",
     "stop_tff_worker": "training.federated.worker",
     "tff": "training.federated.worker",

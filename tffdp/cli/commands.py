@@ -35,6 +35,16 @@ def compare(paths: list[str], out: str, label: Sequence[str] = (), **style: Any)
     print(f"{comparison}\n\nThe tables and plots are in {out}")
 
 
+def sweep(file: str, out: str, **options: Any) -> None:
+    if not file.lower().endswith(".toml"):
+        raise tffdp.UsageError(f"A sweep is described in a .toml file, which {file} is not.")
+    result = tffdp.sweep(file, out=out, **options)
+    result.save(out)
+    print(f"{result}\n\nThe runs, tables and plots are in {out}")
+    if result.failures:
+        sys.exit(1)
+
+
 def reproduce(study: str, out: str, **options: Any) -> None:
     print(f"{studies.reproduce(study, out=out, **options)}\nThe runs and plots are in {out}")
 
@@ -91,6 +101,13 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--label", action="append", metavar="OLD=NEW", help="rename a run")
     sub.add_argument("--width", type=float, help="of each plot, in inches")
     sub.add_argument("--font-size", type=float, help="in points")
+
+    sub = command(sweep, "Train a grid of settings, and tabulate the results.")
+    sub.add_argument("file", metavar="FILE.toml", help="fixed settings, then [grid] or [[cases]]")
+    sub.add_argument("--out", required=True, help="the folder for the runs, tables and plots")
+    sub.add_argument("--ray", metavar="ADDRESS", help="run on this Ray cluster")
+    sub.add_argument("--overwrite", action="store_true", help="replace runs of other settings")
+    sub.add_argument("--progress", action=argparse.BooleanOptionalAction, help="show a bar (on)")
 
     sub = command(reproduce, "Rerun a published study.")
     sub.add_argument("study", help=", ".join(studies.STUDIES))

@@ -1,0 +1,101 @@
+"""What many runs on the same people cost together, by Rényi DP."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from dp_accounting.rdp import rdp_privacy_accountant as library
+
+from tffdp.privacy import rdp
+from tffdp.privacy.plan import Plan
+
+_ORDERS = (*(k / 10 for k in range(11, 110)), *range(11, 64), 80, 100, 128, 256, 512, 1024)
+_COUNT_SHAPES = {"logarithmic": 0.0, "geometric": 1.0, "Poisson": math.inf}
+
+
+@dataclasses.dataclass(frozen=True)
+class Charge:
+    """One run: the first `rounds` of its plan, on some population."""
+
+    plan: Plan
+    rounds: int
+    population: object = None  # equal for two runs only if they protect the same units
+    seed: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class TuningCost:
+    """`epsilon` composes all the runs. It is inf, with a `refusal`, where that is not covered."""
+
+    runs: int
+    delta: float
+    shares_seeds: bool
+    epsilon: float = math.inf
+    refusal: str | None = None
+    repeat_and_select: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    def sentences(self) -> list[str]:
+        runs = f"{self.runs:,} run{'s' * (self.runs > 1)}"
+        if self.refusal:
+            return [f"No joint guarantee for the {runs}, so the total ε is inf: {self.refusal}."]
+        total = f"ε = {math.ceil(self.epsilon * 1000) / 1000:.3f} at δ = {self.delta:g}"
+        found = [f"Tuning cost: {total} for the {runs} together, by RDP composition."]
+        if self.shares_seeds:
+            found.append(
+                "Runs that share a known seed share their noise and have no joint guarantee: this "
+                "total is what the same runs cost without seeds."
+            )
+        if self.runs > 1:
+            costs = ", ".join(f"{cost:.3f} ({how})" for how, cost in self.repeat_and_select.items())
+            found.append(
+                f"Not what was done: a secret, random number of runs with mean {self.runs:,}, "
+                f"releasing only the best, would cost ε = {costs}."
+            )
+        return [*found, "Scores get no noise: no ε covers them, or a choice made by them."]
+
+
+def tuning_cost(charges: Sequence[Charge]) -> TuningCost:
+    """The cost of releasing every run, at the smallest δ that any of them has."""
+    delta = min(charge.plan.delta for charge in charges)
+    seeds = [charge.seed for charge in charges if charge.seed is not None]
+    cost = TuningCost(len(charges), delta, shares_seeds=len(set(seeds)) < len(seeds))
+    if refusal := _refusal(charges):
+        return dataclasses.replace(cost, refusal=refusal)
+
+    def epsilon(divergences: Sequence[float]) -> float:
+        return float(library.compute_epsilon(_ORDERS, divergences, delta)[0])
+
+    counts = collections.Counter((charge.plan, charge.rounds) for charge in charges)
+    curves = np.array([_divergences(plan, rounds) for plan, rounds in counts])
+    # Papernot and Steinke 2022, Theorems 2 and 6, for the costliest run. The library's public
+    # route takes an event, and would need minutes for a plan with many noise levels.
+    selected = {
+        name: library._compute_rdp_repeat_and_select(_ORDERS, curves.max(axis=0), cost.runs, shape)
+        for name, shape in _COUNT_SHAPES.items()
+    }
+    return dataclasses.replace(
+        cost,
+        epsilon=epsilon(np.dot(list(counts.values()), curves)),
+        repeat_and_select={name: epsilon(curve) for name, curve in selected.items()},
+    )
+
+
+def _refusal(charges: Sequence[Charge]) -> str | None:
+    if any(charge.plan.epsilon() == math.inf for charge in charges):
+        return "a run is not private"
+    kinds = {
+        "the unit that they protect": {charge.plan.unit for charge in charges},
+        "their sampler, and so in adjacency": {charge.plan.sampler for charge in charges},
+        "their data or in who the clients are": {charge.population for charge in charges},
+    }
+    return next((f"they differ in {what}" for what, found in kinds.items() if len(found) > 1), None)
+
+
+def _divergences(plan: Plan, rounds: int) -> list[float]:
+    """The worst account's divergence at each order, whoever holds that account in another run."""
+    ledger = plan._ledger
+    steps, index = ledger.steps[:, :rounds], ledger.mechanisms[2][:, :rounds]
+    by_order = (np.where(steps > 0, rdp._divergences(ledger, each)[index], 0) for each in _ORDERS)
+    return [float((steps * each_step).sum(axis=1).max()) for each_step in by_order]

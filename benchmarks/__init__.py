@@ -1,0 +1,1 @@
+"""tffdp against its peers, and at scale. `python benchmarks/run.py --help` says how."""

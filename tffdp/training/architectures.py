@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 from keras import layers
 
+from tffdp.training.features import edge_features
+
 Layers = list[layers.Layer]
 
 
@@ -66,6 +68,7 @@ ARCHITECTURES: dict[str, Callable[[tuple[int, ...]], Layers]] = {
     "logistic": lambda shape: _dense(),
     "linear": lambda shape: [layers.Flatten(), layers.UnitNormalization()],
     "hidden": lambda shape: [layers.Flatten(), layers.UnitNormalization(), *_dense(200)],
+    "edges": lambda shape: [edge_features(shape)],
     "cnn": _cnn,
     "cnn-cifar": _cnn_cifar,
     "cnn-small": _cnn_small,

@@ -1,11 +1,17 @@
 """A contender's process: `python -m benchmarks.contenders MODULE FOLDER`."""
 
 import importlib
+import os
 import pickle
 import sys
+import traceback
 from pathlib import Path
 
-contender = importlib.import_module(f"benchmarks.contenders.{sys.argv[1]}")
-folder = Path(sys.argv[2])
-traces = [contender.run(task) for task in pickle.loads((folder / "tasks").read_bytes())]
-(folder / "traces").write_bytes(pickle.dumps(traces))
+try:
+    contender = importlib.import_module(f"benchmarks.contenders.{sys.argv[1]}")
+    folder = Path(sys.argv[2])
+    traces = [contender.run(task) for task in pickle.loads((folder / "tasks").read_bytes())]
+    (folder / "traces").write_bytes(pickle.dumps(traces))
+except Exception:
+    traceback.print_exc()
+    os._exit(1)  # after a crash, Flower's server thread would keep the process alive for an hour

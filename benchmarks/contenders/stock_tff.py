@@ -1,5 +1,9 @@
 """Stock TFF: a tf_keras MLP, `dp_aggregator` and TFF's own execution context."""
 
+import os
+
+os.environ["TF_USE_LEGACY_KERAS"] = "1"  # TFF takes only models of tf.keras, and only of Keras 2
+
 import time
 from typing import Any
 

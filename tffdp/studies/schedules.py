@@ -4,6 +4,7 @@ import warnings
 from pathlib import Path
 
 import tffdp
+from tffdp.studies.checks import whole
 
 DATA = "emnist"
 # The rounds, test accuracy, test loss and ε of each published run.
@@ -22,35 +23,41 @@ def run(out: Path, source: str, scale: str, engine: str) -> str:
         "| Run | Rounds | ε | Published ε | Test accuracy | Published | Test loss | Published |",
         "| --- | --- | --- | --- | --- | --- | --- | --- |",
     ]
-    for schedule, (rounds, accuracy, loss, epsilon) in PUBLISHED.items():
-        plan = tffdp.Plan(
-            clients=len(data.train),
-            cohort=min(95, len(data.train)),
-            noise_multiplier=0.95,
-            rounds=150 // shrink,
-            schedule=schedule,
-        )
-        folder = out / "published" / schedule
-        ours = tffdp.train(
-            data, plan, stop_after=rounds // shrink, seed=0, engine=engine, out=folder
-        )
+    published = tffdp.sweep(
+        data,
+        cases=[
+            {"name": schedule, "schedule": schedule, "stop_after": rounds // shrink}
+            for schedule, (rounds, *_) in PUBLISHED.items()
+        ],
+        cohort=min(95, len(data.train)),
+        noise=0.95,
+        rounds=150 // shrink,
+        seed=0,
+        engine=engine,
+        out=out / "published",
+    )
+    for ours in whole(published).runs.itertuples():
+        _, accuracy, loss, epsilon = PUBLISHED[ours.schedule]
         table.append(
-            f"| {schedule} | {rounds // shrink} | {ours.epsilon:.3f} | {epsilon} | "
+            f"| {ours.schedule} | {ours.stop_after} | {ours.epsilon_spent:.3f} | {epsilon} | "
             f"{ours.test_acc:.4f} | {accuracy:.4f} | {ours.test_loss:.4f} | {loss:.4f} |"
         )
 
     cohort = tffdp.calibrate(data, epsilon=3, rounds=100 // shrink).cohort
-    for schedule in tffdp.SCHEDULES:
-        plan = tffdp.calibrate(
-            data, epsilon=3, rounds=100 // shrink, cohort=cohort, schedule=schedule
-        )
-        for seed in range(SEEDS[scale]):
-            folder = out / "equal-epsilon" / schedule / f"seed{seed}"
-            tffdp.train(data, plan, seed=seed, engine=engine, out=folder)
+    equal_epsilon = tffdp.sweep(
+        data,
+        grid={"schedule": tffdp.SCHEDULES},
+        seeds=range(SEEDS[scale]),
+        epsilon=3,
+        cohort=cohort,
+        rounds=100 // shrink,
+        engine=engine,
+        out=out / "equal-epsilon",
+    )
 
     with warnings.catch_warnings(action="ignore"):  # the report says that their ε differ
-        tffdp.compare(out / "published").save(out / "plots" / "published")
-    equal = tffdp.compare(out / "equal-epsilon")
+        tffdp.compare(published.path).save(out / "plots" / "published")
+    equal = tffdp.compare(whole(equal_epsilon).path)
     equal.save(out / "plots" / "equal-epsilon")
     stand_in = f"**{data.name} stands in for federated EMNIST: these are not EMNIST results.**"
     return "\n\n".join(

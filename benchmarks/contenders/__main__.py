@@ -14,4 +14,5 @@ try:
     (folder / "traces").write_bytes(pickle.dumps(traces))
 except Exception:
     traceback.print_exc()
-    os._exit(1)  # after a crash, Flower's server thread would keep the process alive for an hour
+    os._exit(1)
+os._exit(0)  # an orderly exit can hang, on TFF's worker or on a crashed Flower's server thread

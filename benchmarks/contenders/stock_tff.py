@@ -4,6 +4,7 @@ import os
 
 os.environ["TF_USE_LEGACY_KERAS"] = "1"  # TFF takes only models of tf.keras, and only of Keras 2
 
+import functools
 import time
 from typing import Any
 
@@ -20,10 +21,7 @@ _CONCURRENT_CALLS = {"a call a core": CORES, "unlimited calls": -1}
 
 
 def run(task: Task) -> Trace:
-    # This context's worker outlives Python. The harness ends it.
-    tff.backends.native.set_sync_local_cpp_execution_context(
-        max_concurrent_computation_calls=_CONCURRENT_CALLS[task.setting]
-    )
+    _use_own_context(task.setting)
     process = tff.learning.algorithms.build_unweighted_fed_avg(
         _model,
         tff.learning.optimizers.build_sgdm(CLIENT_LR),
@@ -49,6 +47,14 @@ def run(task: Task) -> Trace:
             trace.update = change(start, state.global_model_weights.trainable)
         trace.stamps.append(time.monotonic())
     return trace
+
+
+@functools.cache
+def _use_own_context(setting: str) -> None:
+    """Once only: dropping a context can wait forever for its worker. The harness ends that."""
+    tff.backends.native.set_sync_local_cpp_execution_context(
+        max_concurrent_computation_calls=_CONCURRENT_CALLS[setting]
+    )
 
 
 def _model() -> Any:

@@ -139,6 +139,22 @@ def test_loaded_data_serves_but_cannot_be_folded(tmp_path):
         tffdp.sweep(data, folds=2, out=tmp_path)
 
 
+def test_a_model_of_ones_own_at_example_level(tmp_path):
+    import keras
+
+    def model():
+        return keras.Sequential([keras.Input((30,)), keras.layers.Dense(2)])
+
+    options = {"model": model, "unit": "example", "noise": 2, "rounds": 1, "out": tmp_path}
+    first = tffdp.sweep("breast-cancer", grid={"clients": [2, 3]}, seed=0, **options)
+    before = written(tmp_path)
+    again = tffdp.sweep("breast-cancer", grid={"clients": [2, 3]}, seed=0, **options)
+    assert written(tmp_path) == before
+    assert again.runs.status.tolist() == ["completed"] * 2
+    # An example is the same example however it is dealt out, so these runs compose.
+    assert first.runs.epsilon_spent.max() < first.epsilon < first.runs.epsilon_spent.sum()
+
+
 def test_the_command_reads_a_file_and_needs_no_tensorflow_to_reload(tmp_path, capsys):
     file, out = tmp_path / "sweep.toml", tmp_path / "out"
     file.write_text(FILE, encoding="utf-8-sig", newline="\r\n")

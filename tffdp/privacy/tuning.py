@@ -85,7 +85,7 @@ def tuning_cost(charges: Sequence[Charge]) -> TuningCost:
 def _refusal(charges: Sequence[Charge]) -> str | None:
     if any(charge.plan.epsilon() == math.inf for charge in charges):
         return "a run is not private"
-    kinds = {
+    kinds: dict[str, set[object]] = {
         "the unit that they protect": {charge.plan.unit for charge in charges},
         "their sampler, and so in adjacency": {charge.plan.sampler for charge in charges},
         "their data or in who the clients are": {charge.population for charge in charges},

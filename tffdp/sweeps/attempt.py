@@ -1,11 +1,16 @@
 """Running one cell, here or on a worker, so that its failure stops no other."""
 
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
 from tffdp.data import FederatedData
 from tffdp.errors import UsageError
+from tffdp.sweeps.cells import Cell
 from tffdp.training.train import train
+
+Outcomes = Generator[tuple[Cell, str | None], None, None]  # each cell as it ends, and its error
+Runner = Callable[[list[Cell], bool], Outcomes]  # takes the cells, and whether to overwrite
 
 
 def attempt(

@@ -37,7 +37,8 @@ class Cell:
 
 
 def cells_of(grid: Grid, out: Path) -> list[Cell]:
-    datasets, cells = Datasets(), []
+    datasets = Datasets()
+    cells: list[Cell] = []
     for point in grid.points:
         with _naming(point):
             for fold in range(grid.folds) if grid.folds else [None]:
@@ -58,7 +59,8 @@ def _over_seeds(
     rest = dict(options)
     recipe = rest.pop("recipe", "thesis")
     used, plan, model, settings = resolve(data, rest.pop("plan", None), recipe, rest)
-    for seed in seeds or [settings.seed]:
+    each_seed: list[int | None] = [*seeds] if seeds else [settings.seed]
+    for seed in each_seed:
         built = model
         if not isinstance(model, str):
             from tffdp.training import models

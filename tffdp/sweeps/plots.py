@@ -67,6 +67,9 @@ def draw(
         _number_axis(ax, sorted(set(table[against])))
     else:
         _name_axis(ax, names)
+    if metric.endswith(("acc", "auc")):  # an interval from few seeds can pass what is possible
+        bottom, top = ax.get_ylim()
+        ax.set_ylim(max(bottom, -0.01), min(top, 1.01))
     ax.set_xlabel(_AXIS_LABELS.get(against, against), **AS_TYPED)
     ax.set_ylabel(_AXIS_LABELS.get(metric, metric), **AS_TYPED)
     finish_axes(ax, title, groups, caption, font_size)

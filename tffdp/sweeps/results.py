@@ -43,7 +43,7 @@ class Sweep:
 
     @property
     def table(self) -> pd.DataFrame:
-        """One row a combination: each mean, its `*_std` and its 95% interval, `*_low` to `*_high`."""
+        """One row a combination: each mean, `*_std` and a 95% interval, `*_low` to `*_high`."""
         return tables.summarise(self._runs, self._settings, self._metrics)
 
     @property

@@ -5,7 +5,7 @@ import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from tffdp.errors import UsageError
 from tffdp.sweeps import cells, file
-from tffdp.sweeps.attempt import attempt
+from tffdp.sweeps.attempt import Outcomes, Runner, attempt
 from tffdp.sweeps.cells import Cell
 from tffdp.sweeps.grid import expand
 from tffdp.sweeps.results import Sweep
@@ -50,7 +50,7 @@ def sweep(
     request = file.read(data) if file.is_sweep_file(data) else {"data": data}
     given = {"grid": grid, "cases": cases, "seeds": seeds, "folds": folds, **fixed}
     expanded = expand(request | {name: value for name, value in given.items() if value is not None})
-    run = _run_here
+    run: Runner = _run_here
     if ray is not None:
         from tffdp.sweeps import cluster
 
@@ -77,7 +77,7 @@ def sweep(
     return result
 
 
-def _run_here(left: list[Cell], overwrite: bool) -> Generator[tuple[Cell, str | None], None, None]:
+def _run_here(left: list[Cell], overwrite: bool) -> Outcomes:
     for cell in left:
         yield cell, attempt(cell.data, cell.options, cell.path, overwrite)
 

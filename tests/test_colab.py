@@ -24,11 +24,12 @@ def run(*command):
 
 
 @pytest.fixture
-def colab(tmp_path):
+def colab(tmp_path, monkeypatch):
     """The Python of a new environment. uv fills it several times as fast as pip."""
     found = subprocess.run([KIT / ".ci" / "find-python", "3.13"], capture_output=True, text=True)
     if found.returncode or (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         pytest.skip("needs Python 3.13 on Linux x86-64, as Colab has")
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # else each import compiles
     python = tmp_path / "colab" / "bin" / "python"
     run(found.stdout.strip(), "-m", "venv", tmp_path / "colab")
     run(python, "-m", "pip", "install", "uv")

@@ -81,6 +81,7 @@ def plan_for(
     return Plan(clients=count, cohort=count if cohort is None else cohort, **fields)
 
 
+@functools.lru_cache(maxsize=64)  # a sweep asks for the same plan in cell after cell
 def _with_least_noise(draft: Plan, epsilon: float) -> Plan:
     lowest_factor = min(draft.noise_multipliers) / draft.noise_multiplier
 
@@ -111,6 +112,7 @@ def _with_least_noise(draft: Plan, epsilon: float) -> Plan:
     return at(noise)
 
 
+@functools.lru_cache(maxsize=64)
 def _with_smallest_cohort(draft: Plan, epsilon: float, ratio: float) -> Plan:
     if draft.unit == "example":
         raise UsageError("A noise ratio is for client-level privacy. Give a cohort, or neither.")

@@ -47,7 +47,7 @@ def adapted_clip(clip: float, noised_count: float, cohort: int) -> float:
     return float(np.clip(clip, *CLIP_RANGE))
 
 
-def clip_factors(norms: np.ndarray | np.floating, clip: float) -> np.ndarray:
+def clip_factors(norms: np.ndarray, clip: float) -> np.ndarray:
     """min(1, clip / norm), and 0 where the norm is not finite."""
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         return np.where(np.isfinite(norms), np.minimum(1, clip / norms), 0).astype(np.float32)

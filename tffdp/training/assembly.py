@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tffdp.data import FederatedData
-from tffdp.training import dense, models
+from tffdp.training import models, numpy_network
 from tffdp.training.network import Network, join
 
 FEATURES = "tffdp_features"  # the name of a fixed first stage that treats each example alone
@@ -42,9 +42,9 @@ def assemble(
 
 
 def _network_for(model: keras.Model) -> Network:
-    """The dense path if it suits the model, else the general one, which also serves a GPU."""
+    """NumPy if it suits the model, else the general one, which also serves a GPU."""
     has_gpu = tf.config.get_visible_devices("GPU")
-    return (None if has_gpu else dense.network_for(model)) or Network(model)
+    return (None if has_gpu else numpy_network.network_for(model)) or Network(model)
 
 
 def _with_features(stage: keras.Model, name: str, data: FederatedData) -> FederatedData:

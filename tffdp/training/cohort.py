@@ -2,16 +2,15 @@
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from tffdp.privacy.mechanism import clip_factors
-from tffdp.training import local, workers
-from tffdp.training.dense import MOST_GRAM_ROWS, DenseNetwork
+from tffdp.training import gram, local, workers
 from tffdp.training.network import Tally
+from tffdp.training.numpy_network import NumpyNetwork
 from tffdp.training.server import from_hook
 from tffdp.training.state import Job, State
 
@@ -44,14 +43,14 @@ def parts(job: Job, state: State, cohort: np.ndarray) -> Iterator[Part]:
 
     def work(group: np.ndarray, is_gram: bool) -> Part:
         clients = cohort[group]
-        raw, tallies = (_in_gram_form if is_gram else _step_by_step)(job, state, clients)
+        raw, tallies = (gram.updates if is_gram else _step_by_step)(job, state, clients)
         updates = raw * np.float32(gains[group, None]) if (gains[group] != 1).any() else raw
         norms, total = _clipped_sum(job, state, updates, shares[group])
         return Part(clients, raw, norms, total, Tally(*tallies[np.isfinite(norms)].sum(axis=0)))
 
     tasks = [functools.partial(work, *each) for each in _groups(job, cohort)]
-    is_light = isinstance(job.network, DenseNetwork) and not _suits_gram_form(job)
-    is_light = is_light and len(state.weights) < _LEAST_WEIGHTS_FOR_THREADS
+    is_light = isinstance(job.network, NumpyNetwork) and not job.network.has_convolutions
+    is_light = is_light and not gram.suits(job) and job.network.size < _LEAST_WEIGHTS_FOR_THREADS
     # A user's function may not be safe to call from two threads.
     return workers.in_order(tasks, parallel=not (is_light or job.settings.transform_update))
 
@@ -93,45 +92,16 @@ def _groups(job: Job, cohort: np.ndarray) -> Iterator[tuple[np.ndarray, bool]]:
     while len(waiting):
         rows = min(job.settings.batch_size, sizes[waiting[0]])
         rows *= local.step_count(job, cohort[waiting[0]])
-        is_gram = _suits_gram_form(job) and rows <= MOST_GRAM_ROWS
+        is_gram = gram.suits(job) and rows <= gram.MOST_ROWS
         room = min(_MOST_ROWS_A_GROUP // rows, _MOST_FLOATS_A_GROUP // job.network.size)
         group, waiting = np.split(waiting, [max(room, 1) if is_gram else 1])
         yield group, is_gram
-
-
-def _suits_gram_form(job: Job) -> bool:
-    """Whether each client runs plain SGD on dense layers."""
-    settings = job.settings
-    return (
-        isinstance(job.network, DenseNetwork)
-        and not job.network.has_dropout
-        and job.plan.unit == "client"
-        and not (settings.client_momentum or settings.weight_decay)
-        and not (settings.prox_mu or settings.uses_controls)
-    )
 
 
 def _step_by_step(job: Job, state: State, clients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     (client,) = clients
     update, tally = local.update(job, state, client)
     return update[None], np.array([tally])
-
-
-def _in_gram_form(job: Job, state: State, clients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    assert isinstance(job.network, DenseNetwork)
-    batches = [list(local.batches(job, state.round, client)) for client in clients]
-    steps = itertools.zip_longest(*batches, fillvalue=())
-    ends = list(itertools.accumulate(max(map(len, step)) for step in steps))
-    # Padding repeats a row of the client's own, so that no client's data can affect another's.
-    rows = np.repeat([[each[0][0]] for each in batches], ends[-1], axis=1)
-    rates = np.full(rows.shape, np.nan, np.float32)
-    for i, each in enumerate(batches):
-        for start, batch in zip([0, *ends], each, strict=False):
-            rows[i, start : start + len(batch)] = batch
-            rates[i, start : start + len(batch)] = job.settings.client_lr / len(batch)
-    x, y = job.data.train.take(rows.ravel())
-    x, y = job.network.prepare(x).reshape(*rows.shape, -1), y.reshape(rows.shape)
-    return job.network.sgd_updates(state.weights, x, y, rates, ends)
 
 
 def _fednova_gains(job: Job, cohort: np.ndarray, shares: np.ndarray) -> np.ndarray:

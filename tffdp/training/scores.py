@@ -1,12 +1,13 @@
 """Scoring a model, and the diagnostics of a round."""
 
+import functools
 import math
-from collections.abc import Iterator
 
 import numpy as np
 from scipy import special
 
 from tffdp.data import Clients
+from tffdp.training import workers
 from tffdp.training.network import Network
 from tffdp.training.state import Job, Report, State
 
@@ -19,8 +20,13 @@ def score(
     """Accuracy and loss over all the clients' rows; for a table, balanced accuracy and ROC-AUC."""
     if not len(clients.rows):
         return {"acc": math.nan, "loss": math.nan}
+
+    def logits_of(rows: np.ndarray) -> np.ndarray:
+        return network.logits(weights, network.prepare(clients.take(rows)[0]))
+
+    tasks = [functools.partial(logits_of, rows) for rows in _batches(clients.rows)]
+    logits = list(workers.in_order(tasks, parallel=True))
     with np.errstate(all="ignore"):
-        logits = [network.logits(weights, x) for x, _ in _batches(network, clients, clients.rows)]
         log_chances = special.log_softmax(np.concatenate(logits).astype(float), axis=1)
     labels = np.asarray(clients.labels)[clients.rows]
     is_right = log_chances.argmax(axis=1) == labels
@@ -68,17 +74,13 @@ def _over_all_clients(job: Job, weights: np.ndarray) -> dict[str, float]:
     mean, mean_square = np.zeros(len(weights)), 0.0
     for client, size in enumerate(clients.sizes):
         gradient = np.zeros(len(weights))
-        for x, y in _batches(network, clients, clients.rows_of(client)):
-            gradient += network.gradient(weights, x, y, None)[0] * (len(y) / size)
+        for x, y in map(clients.take, _batches(clients.rows_of(client))):
+            gradient += network.gradient(weights, network.prepare(x), y, None)[0] * (len(y) / size)
         mean += gradient / len(clients)
         mean_square += float(gradient @ gradient) / len(clients)
     loss = score(network, weights, clients)["loss"]
     return {"full_train_loss": loss, "gradient_dissimilarity": mean_square - float(mean @ mean)}
 
 
-def _batches(
-    network: Network, clients: Clients, rows: np.ndarray
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    for start in range(0, len(rows), _BATCH):
-        x, y = clients.take(rows[start : start + _BATCH])
-        yield network.prepare(x), y
+def _batches(rows: np.ndarray) -> list[np.ndarray]:
+    return [rows[start : start + _BATCH] for start in range(0, len(rows), _BATCH)]

@@ -127,13 +127,13 @@ class Settings:
             "client_momentum.": self.uses_controls and (self.client_momentum or not self.client_lr),
             f"scaffold-warm spends its first {warm_rounds} rounds on its controls, and would never "
             "train. Give it more rounds.": warm_rounds >= self.last_round(plan)[0],
+            "Centralised training has no clients to protect. Use unit example, or noise 0.": (
+                self.algorithm == "centralised" and client_dp
+            ),
             "Weighting by size would let a large client pass the clip. At client level it needs "
             "noise 0 and clip none.": self.weighting == "size"
             and plan.unit == "client"
             and plan.clip != "none",
-            "Centralised training has no clients to protect. Use unit example, or noise 0.": (
-                self.algorithm == "centralised" and client_dp
-            ),
             "prox_mu is for algorithm fedprox.": self.prox_mu and self.algorithm != "fedprox",
             "FedProx needs client_lr times prox_mu below 1, or its pull overshoots.": (
                 self.client_lr * self.prox_mu >= 1

@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import functools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -17,24 +18,28 @@ _MOST_THREADS = 8
 def in_order(tasks: Sequence[Callable[[], Result]], *, parallel: bool) -> Iterator[Result]:
     """The tasks' results, in order, so that sums do not depend on timing. Few are held at once."""
     threads = min(_cores(), len(tasks), _MOST_THREADS) if parallel else 1
-    if threads <= 1:
-        yield from map(_quietly, tasks)
-        return
     # A core for each client beats all cores on each client's small products.
-    with (
-        _blas().limit(limits=max(_cores() // threads, 1), user_api="blas"),
-        concurrent.futures.ThreadPoolExecutor(threads) as pool,
-    ):
+    with _blas().limit(limits=_cores() // max(threads, 1) if parallel else 1, user_api="blas"):
+        if threads <= 1:
+            yield from map(_quietly, tasks)
+            return
         pending: collections.deque[concurrent.futures.Future[Result]] = collections.deque()
         try:
             for task in tasks:
-                pending.append(pool.submit(_quietly, task))
+                pending.append(_pool(os.getpid()).submit(_quietly, task))
                 if len(pending) > 2 * threads:
                     yield pending.popleft().result()
             while pending:
                 yield pending.popleft().result()
         finally:
-            pool.shutdown(cancel_futures=True)
+            for future in pending:
+                future.cancel()
+
+
+@functools.cache
+def _pool(process: int) -> concurrent.futures.ThreadPoolExecutor:
+    """One for each process, since threads do not survive a fork."""
+    return concurrent.futures.ThreadPoolExecutor(min(_cores(), _MOST_THREADS))
 
 
 def _quietly(task: Callable[[], Result]) -> Result:

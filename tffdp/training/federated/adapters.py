@@ -1,7 +1,8 @@
 """The kit's models and data, in the forms that TFF takes."""
 
 import collections
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,12 +58,22 @@ def dataset(
 
 
 class FunctionalModel(tff.learning.models.FunctionalModel):
-    def __init__(self, network: Network, data: FederatedData, weight_decay: float = 0.0) -> None:
+    """Its metrics are `train_acc` and `train_loss` or, with `as_sums`, the sums behind them."""
+
+    def __init__(
+        self,
+        network: Network,
+        data: FederatedData,
+        *,
+        weight_decay: float = 0.0,
+        as_sums: bool = False,
+    ) -> None:
         self._network, self._data = network, data
 
         @tf.function
         def predict(weights: Any, x: Any, training: bool = True) -> tuple[tf.Tensor, tf.Tensor]:
-            logits, penalty = network.call(weights[0], x[0], x[1] if training else None)
+            with _constants_inlined():
+                logits, penalty = network.call(weights[0], x[0], x[1] if training else None)
             if weight_decay:
                 penalty += weight_decay * tf.add_n([tf.nn.l2_loss(each) for each in weights[0]])
             return logits, penalty
@@ -72,7 +83,7 @@ class FunctionalModel(tff.learning.models.FunctionalModel):
             initial_weights=(tuple(network.split(network.initial_weights)), ()),
             predict_on_batch_fn=predict,
             loss_fn=lambda output, y, _: tf.reduce_mean(cross_entropy(output[0], y)) + output[1],
-            metrics_fns=(_no_metrics, _add_batch, _means),
+            metrics_fns=(_no_metrics, _add_batch, (lambda sums: sums) if as_sums else _means),
             input_spec=(inputs, tf.TensorSpec([None], tf.int32)),
         )
 
@@ -82,6 +93,24 @@ class FunctionalModel(tff.learning.models.FunctionalModel):
         clients = self._data.test if split == "test" else self._data.validation
         found = scores.score(self._network, join(weights.trainable), clients)
         return {f"{split}_{name}": value for name, value in found.items()}
+
+
+@contextlib.contextmanager
+def _constants_inlined() -> Iterator[None]:
+    """Writes a layer's constants, such as a mean, into the graph: TFF cannot capture them."""
+    graph = tf.compat.v1.get_default_graph()
+    capture = graph.capture
+
+    def inlining(tensor: tf.Tensor, *arguments: Any, **options: Any) -> tf.Tensor:
+        if tf.is_symbolic_tensor(tensor) or tensor.dtype == tf.resource:
+            return capture(tensor, *arguments, **options)
+        return tf.constant(tensor.numpy())
+
+    graph.capture = inlining
+    try:
+        yield
+    finally:
+        del graph.capture
 
 
 def _no_metrics() -> Any:
@@ -102,5 +131,4 @@ def _means(sums: Any) -> Any:
     return collections.OrderedDict(
         train_acc=sums["correct"] / sums["examples"],
         train_loss=sums["loss"] / sums["examples"],
-        examples=sums["examples"],
     )

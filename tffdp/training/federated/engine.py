@@ -31,11 +31,11 @@ def running(job: Job) -> Iterator[Engine]:
             datasets.append(adapters.dataset(job.data.train, batches, layers))
             examples += sum(map(len, batches))
         output = process.next(_to_tff(job, state, initial), datasets)
-        means = output.metrics["client_work"]["train"]
-        counted = float(means["examples"])
-        tally = Tally(means["train_loss"] * counted, means["train_acc"] * counted, counted)
+        tally = Tally(*map(float, output.metrics["client_work"]["train"].values()))
         # TFF zeroes some such updates before the query sees them, and leaves their examples out.
-        was_zeroed = output.state.aggregator.query_state.had_nonfinite_update or counted < examples
+        was_zeroed = (
+            output.state.aggregator.query_state.had_nonfinite_update or tally.examples < examples
+        )
         return _from_tff(output.state, state.memory), Report(tally, bool(was_zeroed))
 
     with temporary_worker():
@@ -51,7 +51,9 @@ def _fed_avg(job: Job) -> Any:
             settings.server_lr, settings.server_momentum, server.ADAM_DECAY, server.ADAM_EPSILON
         )
     return tff.learning.algorithms.build_unweighted_fed_avg(
-        adapters.FunctionalModel(job.network, job.data, settings.weight_decay),
+        adapters.FunctionalModel(
+            job.network, job.data, weight_decay=settings.weight_decay, as_sums=True
+        ),
         optimizers.build_sgdm(settings.client_lr, settings.client_momentum or None),
         server_optimizer,
         model_aggregator=keyed_aggregator(job.plan, job.key, is_salted=False),

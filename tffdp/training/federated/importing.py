@@ -73,24 +73,36 @@ def _import_privacy() -> types.ModuleType:
 
 def _import_both() -> tuple[types.ModuleType, types.ModuleType]:
     _require_installed()
-    import keras  # noqa: F401
     import setuptools  # noqa: F401  # supplies distutils on Python 3.12 and later
-    import tensorflow as tf
 
     for name in _LEFT_OUT:
         stub = types.ModuleType(f"tensorflow_federated.python.{name}")
         vars(stub)["train_model_with_vizier"] = None
         sys.modules.setdefault(stub.__name__, stub)
-    # TFF's dependencies switch tf.keras to Keras 2, unless it is already settled.
-    _ = tf.keras.layers
-    legacy = os.environ.get("TF_USE_LEGACY_KERAS")
+    with _keras_2_for_tff_alone(), warnings.catch_warnings(action="ignore"):
+        return _import_privacy(), importlib.import_module("tensorflow_federated")
+
+
+@contextlib.contextmanager
+def _keras_2_for_tff_alone() -> Iterator[None]:
+    """TFF needs `tf.keras` to be Keras 2, and its imports would make it so for the user too."""
+    import tensorflow as tf
+
+    _ = tf.keras.layers  # it loads lazily: settle it before anything can switch it
+    users_keras, users_switch = tf.keras, os.environ.get("TF_USE_LEGACY_KERAS")
+    tffs_tensorflow = types.ModuleType(tf.__name__)
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return _import_privacy(), importlib.import_module("tensorflow_federated")
+        tf.keras = importlib.import_module("tf_keras")
+        yield
+        vars(tffs_tensorflow).update(vars(tf))
     finally:
+        tf.keras = users_keras
         os.environ.pop("TF_USE_LEGACY_KERAS", None)
-        if legacy is not None:
-            os.environ["TF_USE_LEGACY_KERAS"] = legacy
+        if users_switch is not None:
+            os.environ["TF_USE_LEGACY_KERAS"] = users_switch
+    for name, module in list(sys.modules.items()):
+        if name.startswith("tensorflow_federated.") and vars(module).get("tf") is tf:
+            vars(module)["tf"] = tffs_tensorflow
 
 
 @contextlib.contextmanager

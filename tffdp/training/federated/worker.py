@@ -5,6 +5,7 @@ and is waited for forever if it fails to start.
 """
 
 import contextlib
+import socket
 import subprocess
 import sys
 import time
@@ -19,19 +20,28 @@ from tffdp.training.federated.importing import tff
 
 # isort: split
 import portpicker  # after the import above, which says how to install what is missing
+from tensorflow_federated.proto.v0 import executor_pb2_grpc
 from tensorflow_federated.python.core.backends.native import compiler
 from tensorflow_federated.python.core.environments.tensorflow_frontend import tensorflow_computation
 
 BINARY = Path(tff.__path__[0], "data", "worker_binary")
 _SECONDS_TO_START = 25
 _MOST_COHORT_SIZES = 4  # each keeps its own TensorFlow sessions in the worker
-_MESSAGE_LIMITS = [(f"grpc.max_{way}_message_length", 2 * 10**9) for way in ("send", "receive")]
+_CHANNEL_OPTIONS = [
+    ("grpc.max_send_message_length", 2 * 10**9),
+    ("grpc.max_receive_message_length", 2 * 10**9),
+    ("grpc.enable_http_proxy", 0),
+]
 # The shell becomes the worker, beside a watcher that kills both when our end of stdin closes.
 # The kernel closes it however Python ends, SIGKILL included.
 _TIED_TO_PARENT = 'exec 3<&0; (read -r _ <&3; kill -9 0) & exec "$@"'
 
 
 class _Stub(tff.framework.RemoteExecutorGrpcStub):
+    def __init__(self, channel: grpc.Channel) -> None:
+        # TFF's own __init__ also starts a thread that polls the channel for ever.
+        self._stub = executor_pb2_grpc.ExecutorGroupStub(channel)
+
     def dispose(self, request: Any) -> Any:
         with contextlib.suppress(Exception):  # values are collected after their worker has gone
             return super().dispose(request)
@@ -54,7 +64,7 @@ class Worker(tff.framework.ExecutorFactory):
                 self.stop()
             if self._process is None:
                 self._start()
-            executor = tff.framework.RemoteExecutor(self._stub)
+            executor = tff.framework.RemoteExecutor(_Stub(self._channel))
             executor.set_cardinalities({**cardinalities, tff.CLIENTS: clients})
             self._executors[clients] = executor
         return self._executors[clients]
@@ -68,6 +78,7 @@ class Worker(tff.framework.ExecutorFactory):
     def stop(self) -> None:
         process, self._process, self._executors = self._process, None, {}
         if process is not None:
+            self._channel.close()
             process.kill()
             process.communicate()  # closes stdin, which ends the watcher
 
@@ -81,6 +92,7 @@ class Worker(tff.framework.ExecutorFactory):
             )
         port = portpicker.pick_unused_port()
         arguments = [f"--port={port}", "--max_concurrent_computation_calls=4"]
+        self._channel = grpc.insecure_channel(f"127.0.0.1:{port}", _CHANNEL_OPTIONS)
         self._process = subprocess.Popen(
             ["sh", "-c", _TIED_TO_PARENT, "sh", BINARY, *arguments],
             stdin=subprocess.PIPE,
@@ -88,11 +100,8 @@ class Worker(tff.framework.ExecutorFactory):
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
-        quick_retry = [(f"grpc.{end}_reconnect_backoff_ms", 100) for end in ("initial", "max")]
-        options = [*_MESSAGE_LIMITS, *quick_retry, ("grpc.enable_http_proxy", 0)]
-        self._stub = _Stub(grpc.insecure_channel(f"localhost:{port}", options))
         deadline = time.monotonic() + _SECONDS_TO_START
-        while not self._stub.is_ready:
+        while not _is_listening(port):
             if self._process.poll() is not None:
                 self._fail(f"exited with status {self._process.returncode} as it started")
             if time.monotonic() > deadline:
@@ -102,6 +111,11 @@ class Worker(tff.framework.ExecutorFactory):
     def _fail(self, how: str) -> None:
         self.stop()
         raise UsageError(f"TFF's worker {how}. Try again, or use the fast engine.")
+
+
+def _is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def _context(worker: Worker) -> Any:

@@ -1,0 +1,33 @@
+import re
+import shutil
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "runs" / "reference", tmp_path / "runs" / "reference")
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for example in examples(page):
+        exec(compile(example, page.name, "exec"), names)
+    plt.close("all")
+    if page.name == "README.md":
+        assert examples(page)[0] == (ROOT / "examples" / "first_run.py").read_text()
+        assert names["comparison"].table.test_acc.min() > 0.85
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -7,6 +7,7 @@ os.environ |= {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "none",
     # Loopback only. Otherwise Ray finds its own address by opening a socket toward a public one.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }

@@ -58,6 +58,11 @@ def test_a_stop_on_results_is_charged_the_whole_plan(train, digits):
     assert "3 of 7 rounds" in run.statement()
 
 
+def test_a_protected_clients_rows_never_decide_the_stop(train):
+    with pytest.raises(UsageError, match="protected clients"):
+        train("digits", clients=20, patience=2, **QUICK)
+
+
 def test_a_run_that_diverges_says_so(train, digits):
     with pytest.warns(UserWarning, match="diverged"):
         run = train(digits, server_lr=1e38, clip=1e3, **QUICK)
@@ -95,10 +100,15 @@ def test_folders_are_named_from_the_settings(train, digits, tmp_path):
         def model():
             return keras.Sequential([keras.Input((64,)), keras.layers.Dense(10)])
 
-        options = {"model": model, "transform_update": lambda update: [factor * u for u in update]}
-        return train(digits, out=None, root=tmp_path, **(QUICK | options)).path
+        options = {
+            "model": model,
+            "transform_update": lambda update: [factor[0] * u for u in update],
+        }
+        run = train(digits, out=None, root=tmp_path, seed=None, **(QUICK | options))
+        assert "initial weights" in run.statement() and "transform_update" in run.statement()
+        return run.path
 
-    assert folder(1) == folder(1) != folder(2)
+    assert folder([1]) == folder([1]) != folder([2])
 
 
 def test_other_peoples_files_and_other_processes_are_respected(train, digits, tmp_path):
@@ -138,6 +148,7 @@ def test_an_interrupted_run_resumes_to_the_same_rows(train, digits, tmp_path, mo
     broken = tffdp.load_run(tmp_path / "run")
     assert (len(broken.metrics), broken.epsilon) == (5, whole.epsilon)
     assert loop.folder.read_checkpoint(broken.path).arrays["round"] == 3
+    assert (broken.path / "checkpoint.npz").stat().st_mode & 0o077 == 0
     resumed = train(digits, out=tmp_path / "run", **QUICK, **options)
     pd.testing.assert_frame_equal(resumed.metrics, whole.metrics, rtol=1e-5)
 

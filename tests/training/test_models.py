@@ -101,6 +101,7 @@ def test_a_table_with_text_is_scored_and_its_model_takes_the_raw_columns(train):
     assert saved_accuracy(run, columns, table.label == "yes") == pytest.approx(run.test_acc)
     assert run.record["test_roc_auc"] > 0.95 and 0.5 < run.record["test_balanced_acc"] <= 1
     assert "val_roc_auc" in run.metrics and "one row" in run.statement()
+    assert "only if the preprocessing is public" in run.statement()
 
 
 def test_pca_is_part_of_the_model_and_of_the_statement(train):

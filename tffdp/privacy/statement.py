@@ -8,7 +8,9 @@ from tffdp.privacy.plan import Plan, span
 
 _ALWAYS_LEFT_OUT = (
     "Training metrics (`train_acc`, `train_loss`, `nonfinite_update`, any `nonprivate_` column): "
-    "they come from the training data with no noise.",
+    "they come from the training data with no noise. They also hint at who was sampled, which "
+    "weakens the guarantee of the models: keep them as secret as the data.",
+    "The digests in `run.json` and in a folder's automatic name, which identify the data exactly.",
     "The validation and test data, and the scores on them.",
     "Tuning: every other run on this data, even a discarded one, costs more ε.",
     "The checkpoint of an unfinished run: it holds the key to the noise.",
@@ -17,7 +19,13 @@ _ALWAYS_LEFT_OUT = (
 
 
 def statement(
-    plan: Plan, *, completed: int, charged: int, seeded: bool, caveats: Sequence[str] = ()
+    plan: Plan,
+    *,
+    completed: int,
+    charged: int,
+    seeded: bool,
+    caveats: Sequence[str] = (),
+    is_fitted: bool = False,
 ) -> str:
     """The statement, as Markdown, of a run that did `completed` rounds and pays for `charged`."""
     epsilon = plan.epsilon(charged)
@@ -33,6 +41,11 @@ def statement(
         f"δ = {plan.delta:g}**. The unit of privacy is {protected}.",
         _bullets(_method(plan, charged)),
     ]
+    if is_fitted:
+        paragraphs.append(
+            "**This holds only if the preprocessing is public.** Any means, deviations, components "
+            "and categories were taken from the data with no noise, and `model.keras` holds them."
+        )
     if completed < charged:
         paragraphs.append(
             f"The run has done {completed:,} of {charged:,} rounds. A stop that may depend on the "

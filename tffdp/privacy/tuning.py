@@ -31,7 +31,7 @@ class TuningCost:
 
     runs: int
     delta: float
-    shares_seeds: bool
+    has_known_seeds: bool
     epsilon: float = math.inf
     refusal: str | None = None
     repeat_and_select: dict[str, float] = dataclasses.field(default_factory=dict)
@@ -42,10 +42,10 @@ class TuningCost:
             return [f"No joint guarantee for the {runs}, so the total ε is inf: {self.refusal}."]
         total = f"ε = {math.ceil(self.epsilon * 1000) / 1000:.3f} at δ = {self.delta:g}"
         found = [f"Tuning cost: {total} for the {runs} together, by RDP composition."]
-        if self.shares_seeds:
+        if self.has_known_seeds:
             found.append(
-                "Runs that share a known seed share their noise and have no joint guarantee: this "
-                "total is what the same runs cost without seeds."
+                "Whoever knows a run's seed can remove its noise. Runs that share a known seed "
+                "have no joint guarantee: this total is what the same runs cost without seeds."
             )
         if self.runs > 1:
             costs = ", ".join(f"{cost:.3f} ({how})" for how, cost in self.repeat_and_select.items())
@@ -59,8 +59,8 @@ class TuningCost:
 def tuning_cost(charges: Sequence[Charge]) -> TuningCost:
     """The cost of releasing every run, at the smallest δ that any of them has."""
     delta = min(charge.plan.delta for charge in charges)
-    seeds = [charge.seed for charge in charges if charge.seed is not None]
-    cost = TuningCost(len(charges), delta, shares_seeds=len(set(seeds)) < len(seeds))
+    is_seeded = any(charge.seed is not None for charge in charges)
+    cost = TuningCost(len(charges), delta, has_known_seeds=is_seeded)
     if refusal := _refusal(charges):
         return dataclasses.replace(cost, refusal=refusal)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tffdp.errors import UsageError, whole_number
 from tffdp.privacy.plan import Plan
+from tffdp.runs.run import CHECKPOINT
 
 COLUMNS = ("round", "epsilon", "train_acc", "train_loss", "val_acc", "val_loss", "sigma")
 
@@ -76,6 +77,7 @@ def write_whole(path: Path, content: bytes) -> None:
     """Leaves the old content or the new, wherever the process dies."""
     partial = partial_path(path)
     try:
+        partial.touch(0o600 if path.name == CHECKPOINT else 0o666)  # it holds the key to the noise
         with partial.open("wb") as file:
             file.write(content)
             file.flush()

@@ -61,13 +61,8 @@ def _over_seeds(
     used, plan, model, settings = resolve(data, rest.pop("plan", None), recipe, rest)
     each_seed: list[int | None] = [*seeds] if seeds else [settings.seed]
     for seed in each_seed:
-        built = model
-        if not isinstance(model, str):
-            from tffdp.training import models
-
-            built = models.as_keras_model(model, used, seed)
         seeded = dataclasses.replace(settings, seed=seed)
-        record = identity.describe(used, plan, built, recipe, seeded)
+        record = identity.describe(used, plan, model, recipe, seeded)
         charge = Charge(plan, settings.last_round(plan)[0], _population(record), seed)
         place = path / f"seed{seed}" if seeds else path
         yield Cell(point, fold, place, data, options | {"seed": seed}, model, record, charge)

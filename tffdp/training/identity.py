@@ -22,16 +22,16 @@ _SHOWN_FROM_PLAN = (
 def describe(
     data: FederatedData, plan: Plan, model: Any, recipe: str, settings: Settings
 ) -> dict[str, Any]:
-    """The settings of a run, in JSON's types. `model` is a name or a Keras model."""
+    """The settings of a run, in JSON's types."""
     plan_fields = json.loads(plan.to_json())
-    is_named = isinstance(model, str)
+    model_name, initial_weights = _about_model(model, data, settings.seed)
     record = {
         "format": FORMAT,
         "data": data.name,
         **{name: plan_fields[name] for name in _SHOWN_FROM_PLAN},
         "schedule": plan.schedule_name,
         "recipe": recipe.strip().lower(),
-        "model": model.strip().lower() if is_named else f"custom-{_digest(_architecture(model))}",
+        "model": model_name,
         **vars(settings),
         **{name: _function_name(getattr(settings, name)) for name in HOOKS},
         "data_options": data.options,
@@ -39,7 +39,7 @@ def describe(
         "plan": plan_fields,
     }
     record["experiment"] = _digest({**record, "seed": None})
-    record["initial_weights"] = None if is_named else _digest(model.get_weights())
+    record["initial_weights"] = initial_weights
     return json.loads(json.dumps(record))
 
 
@@ -52,6 +52,19 @@ def folder_name(record: dict[str, Any]) -> str:
     digest = _digest([record["experiment"], record["initial_weights"]])[:6]
     seed = "" if record["seed"] is None else f"-seed{record['seed']}"
     return re.sub(r"[^\w-]+", "-", f"{record['data']}-{record['schedule']}-{digest}{seed}")
+
+
+def _about_model(model: Any, data: FederatedData, seed: int | None) -> tuple[str, str | None]:
+    """A name for the model, and a digest of the weights that it comes with."""
+    if isinstance(model, str):
+        return model.strip().lower(), None
+    from tffdp.training import models  # only a user's own model needs TensorFlow here
+
+    built = models.as_keras_model(model, data, seed)
+    # With no seed, new trainable weights differ at each call. The checkpoint has those in use.
+    is_random = built is not model and seed is None
+    weights = built.non_trainable_weights if is_random else built.weights
+    return f"custom-{_digest(_architecture(built))}", _digest([each.numpy() for each in weights])
 
 
 def _architecture(model: Any) -> str:
@@ -72,9 +85,15 @@ def _digest(value: object) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
+def _is_constant(value: object) -> bool:
+    if isinstance(value, list | tuple):  # an empty list is a place for results
+        return len(value) > 0 and all(isinstance(each, int | float | str) for each in value)
+    return isinstance(value, int | float | str | np.ndarray | np.number)
+
+
 def _essence(value: Any) -> object:
     """What stays the same when a notebook defines `value` again, and changes with an edit."""
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray | np.number):
         return hashlib.sha256(value.tobytes()).hexdigest()
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
@@ -83,6 +102,6 @@ def _essence(value: Any) -> object:
     if isinstance(value, types.FunctionType):
         outside = [cell.cell_contents for cell in value.__closure__ or ()]
         outside += [value.__globals__.get(name) for name in value.__code__.co_names]
-        constants = [each for each in outside if isinstance(each, int | float | str)]
+        constants = [each for each in outside if _is_constant(each)]
         return [value.__code__, value.__defaults__, value.__kwdefaults__, constants]
     return type(value).__name__

@@ -32,6 +32,7 @@ from tffdp.training.state import Engine, Job, Report, State
 
 _LEAST_SECONDS_BETWEEN_CHECKPOINTS = 2.0
 _MOST_SHARE_FOR_CHECKPOINTS = 0.02
+_MOST_WEIGHT = 1e12
 _MOST_CONTROL_BYTES = 4 * 2**30
 
 
@@ -166,7 +167,9 @@ class _Loop:
                 stacklevel=1,
             )
         if examples := report.tally.examples:
-            row["train_acc"] = report.tally.correct / examples
+            row["train_acc"] = round(
+                report.tally.correct / examples, 3
+            )  # or it gives the count away
             row["train_loss"] = report.tally.loss / examples
         is_evaluated = state.round % settings.eval_every == 0 or state.round == self.last_round
         if is_evaluated and len(job.data.validation.rows):
@@ -194,9 +197,10 @@ class _Loop:
         return {f"{prefix}_{name}": value for name, value in found.items()}
 
     def _reason_to_stop(self, row: dict[str, float]) -> str | None:
-        if not (np.isfinite(self.state.weights).all() and math.isfinite(row.get("val_loss", 0))):
+        # By the weights alone: the validation rows may be those of protected clients.
+        if not np.abs(self.state.weights).max() < _MOST_WEIGHT:
             return "diverged"
-        if "val_loss" in row and self.state.round < self.last_round:
+        if not math.isnan(row.get("val_loss", math.nan)) and self.state.round < self.last_round:
             self.validation_losses.append(row["val_loss"])
             # Rounds that leave the weights as they are say nothing about progress.
             frozen = self.job.settings.warm_rounds(self.job.plan) // self.job.settings.eval_every
@@ -229,12 +233,18 @@ class _Loop:
                 "Anything that your own functions keep, or read from the data. transform_update "
                 "must use nothing but the one update that it is given."
             )
+        if self.record["model"].startswith("custom-"):
+            caveats.append(
+                "Your model's initial weights and fixed layers, such as any that were adapted to "
+                "the data. They are treated as public."
+            )
         text = statement(
             job.plan,
             completed=self.state.round,
             charged=self.last_round,
             seeded=job.settings.seed is not None,
             caveats=caveats,
+            is_fitted=bool(job.data.preprocessing or job.data.columns),
         )
         folder.write_record(self.path, record, text)
 

@@ -35,6 +35,8 @@ _MODELS = {
     "edges": _Model(3.0 / FEATURE_NORM, 200.0 / FEATURE_NORM, 160_000),
 }
 _ANY_OTHER_MODEL = _Model(0.3, 6.0, 48_000)
+# A deeper model gains from small local steps. The clip is short enough to cut most updates.
+_LOCAL_SGD = {"batch_size": 6, "clip": 0.02}
 
 
 def defaults(recipe: str, data: FederatedData, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -98,18 +100,19 @@ def _best(data: FederatedData, given: Mapping[str, Any]) -> dict[str, Any]:
     chosen |= {"server_optimizer": "momentum", "server_momentum": 0.7, "server_decay": 1.0}
     if given["unit"] == "client" and given.get("algorithm") == "centralised":
         return chosen | {"rounds": _PASSES}  # plain epochs, with nothing to clip or account for
-    if "local_epochs" not in given:
-        chosen["local_steps"] = 1
+    one_step = {} if "local_epochs" in given else {"local_steps": 1}
     if given["unit"] == "example":
-        return chosen | _example_plan(data.train.sizes, given)
-    return chosen | _client_plan(len(data.train), _about(given.get("model", model)), given)
+        return chosen | one_step | _example_plan(data.train.sizes, given)
+    about = _about(given.get("model", model))
+    chosen |= _LOCAL_SGD if about is _ANY_OTHER_MODEL else one_step | {"clip": 1.0}
+    return chosen | _client_plan(len(data.train), about, given)
 
 
 def _client_plan(clients: int, model: _Model, given: Mapping[str, Any]) -> dict[str, Any]:
     cohort = clients
     if _PASSES * clients > model.most_updates:
         cohort = model.most_updates // _MOST_ROUNDS
-    chosen = {"clip": 1.0, "accountant": "rdp" if given.get("sampler") == "fixed" else "pld"}
+    chosen = {"accountant": "rdp" if given.get("sampler") == "fixed" else "pld"}
     if "noise_ratio" in given or not np.isscalar(cohort := given.get("cohort", cohort)):
         return chosen | {"rounds": _MOST_ROUNDS // 2}
     return chosen | {"cohort": cohort, "rounds": _rounds(whole_number("cohort", cohort) / clients)}

@@ -61,10 +61,6 @@ def train(
               `client_lr`, `server_lr`, `eval_every`, `patience`, `stop_after`, `max_epsilon`, ...
     """
     data, plan, model, settings = resolve(data, plan, recipe, options)
-    if not isinstance(model, str):
-        from tffdp.training import models
-
-        model = models.as_keras_model(model, data, settings.seed)
     record = identity.describe(data, plan, model, recipe, settings)
     path = (Path(root, identity.folder_name(record)) if out is None else Path(out)).expanduser()
     earlier = None if overwrite else folder.earlier_run(path, identity.compared(record))
@@ -106,6 +102,12 @@ def resolve(
     settings.check_against(plan)
     if settings.patience and not len(data.validation.rows):
         raise UsageError("patience needs validation data. Set val_fraction above 0.")
+    protects_clients = plan.unit == "client" and plan.noise_multiplier
+    if settings.patience and protects_clients and set(data.validation.ids) & set(data.train.ids):
+        raise UsageError(
+            "patience would choose the model by un-noised rows of the protected clients, since "
+            "with under 50 clients validation holds out rows of each. Use stop_after instead."
+        )
     return data, plan, chosen["model"], settings
 
 

@@ -92,6 +92,12 @@ def test_a_large_population_or_model_is_sampled():
     assert best(table(2000), noise=1, model="MLP")[0].cohort == 240
 
 
+def test_a_deeper_model_takes_small_local_steps(digits):
+    plan, _, settings = best(digits, noise=1, model="mlp")
+    assert (settings.batch_size, settings.local_steps, settings.client_lr) == (6, None, 0.12)
+    assert plan.clip == 0.02
+
+
 def test_settings_do_not_depend_on_private_values(ragged, toy):
     other = toy([(np.full((3, 6), 100.0 * i), [0, 1, 2]) for i in range(len(ragged.train))])
     assert best(ragged, epsilon=1) == best(other, epsilon=1)

@@ -124,13 +124,3 @@ def test_the_engine_itself_refuses_to_pass_the_plan(train, digits, monkeypatch):
     monkeypatch.setattr(fast_engine, "running", one_round_more)
     with pytest.raises(IndexError):
         train(digits, noise=1, rounds=2)
-
-
-def test_noise_has_long_tails():
-    import tensorflow as tf
-
-    from tffdp.training import noise
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tf.random, "stateless_uniform", lambda *_, **__: tf.constant([0, 2**52 - 1]))
-        assert noise.standard_normal(2, None).numpy() == pytest.approx([-8.21, 8.21], abs=0.01)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tffdp.privacy.mechanism import clip_factors
 from tffdp.training import gram, local, workers
-from tffdp.training.network import Tally
+from tffdp.training.network import Tally, squared_norms
 from tffdp.training.numpy_network import NumpyNetwork
 from tffdp.training.server import from_hook
 from tffdp.training.state import Job, State
@@ -19,7 +19,6 @@ _MOST_ROWS_A_GROUP = 1000
 _MOST_FLOATS_A_GROUP = 2**21
 _LEAST_WEIGHTS_FOR_THREADS = 20_000  # below this, steps are so short that threads only queue
 _NOMINAL_CLIENT_SIZE = 100
-_NORM_BLOCK = 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,17 +70,8 @@ def _clipped_sum(
 
 
 def norms_of(rows: np.ndarray) -> np.ndarray:
-    """Each row's norm: infinite, as in TFF, where its square overflows float32.
-
-    Short float32 sums are added up in float64, since a long one drifts.
-    """
-    whole = rows.shape[1] - rows.shape[1] % _NORM_BLOCK
-    blocks, rest = (
-        rows[:, :whole].reshape(len(rows), whole // _NORM_BLOCK, _NORM_BLOCK),
-        rows[:, whole:],
-    )
-    squares = np.vecdot(blocks, blocks).sum(axis=1, dtype=float) + np.vecdot(rest, rest)
-    return np.sqrt(squares.astype(np.float32))
+    """Each row's norm: infinite, as in TFF, where its square overflows float32."""
+    return np.sqrt(squared_norms(rows).astype(np.float32))
 
 
 def _groups(job: Job, cohort: np.ndarray) -> Iterator[tuple[np.ndarray, bool]]:

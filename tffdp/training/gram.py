@@ -50,7 +50,7 @@ def updates(job: Job, state: State, clients: np.ndarray) -> tuple[np.ndarray, np
             a = inputs[i][:, now]
             z = (product(a, kernels[i]) if i else first_output[:, now]) + biases[i]
             if start:  # a bias is the weight of an input that is always 1
-                z += (a @ inputs[i][:, past].mT + 1) @ steps[i][:, past]
+                z += (inputs[i][:, past] @ a.mT + 1).mT @ steps[i][:, past]
             if i + 1 < len(inputs):
                 inputs[i + 1][:, now] = activation.apply(z)
         g, losses[:, now], hits[:, now] = loss_gradient(z, y[:, now])
@@ -58,7 +58,7 @@ def updates(job: Job, state: State, clients: np.ndarray) -> tuple[np.ndarray, np
         for i in range(len(kernels) - 1, 0, -1):
             below = product(g, kernels[i].T)
             if start:
-                below += (g @ steps[i][:, past].mT) @ inputs[i][:, past]
+                below += (steps[i][:, past] @ g.mT).mT @ inputs[i][:, past]
             below *= activations[i - 1].slope(inputs[i][:, now])
             steps[i - 1][:, now] = g = below
     tallies = np.stack([losses, hits, np.ones(rows.shape)]).sum(axis=2, where=shares > 0).T

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from tffdp import seeds
-from tffdp.privacy.plan import Plan, poisson_sample
+from tffdp.privacy.plan import poisson_sample
 from tffdp.training.network import Tally
+from tffdp.training.noise import add_gradient_noise
 from tffdp.training.settings import Settings
 from tffdp.training.state import Job, State
 
@@ -88,17 +89,11 @@ def _gradients(
             yield network.gradient(weights, x, y, layers)
             continue
         total, tally = network.clipped_gradient_sum(weights, x, y, layers, state.clip)
-        _add_noise(total, plan, state, noise)
+        if multiplier := plan.noise_multipliers[state.round]:
+            add_gradient_noise(total, multiplier * state.clip, noise)
         # The divisor is the expected size: the real one would tell who is in the batch.
         total /= np.float32(min(job.settings.batch_size, job.data.train.sizes[client]))
         yield total, tally
-
-
-def _add_noise(total: np.ndarray, plan: Plan, state: State, random: np.random.Generator) -> None:
-    if multiplier := plan.noise_multipliers[state.round]:
-        noise = random.standard_normal(len(total), np.float32)  # its tail reaches 8.2
-        noise *= np.nextafter(np.float32(multiplier * state.clip), np.float32(np.inf))
-        total += noise
 
 
 def step_weight(settings: Settings, steps: int) -> float:

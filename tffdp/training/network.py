@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 _MOST_FLOATS_AT_ONCE = 2**24  # of per-example gradients
+_NORM_BLOCK = 1024
 
 
 class Tally(NamedTuple):
@@ -169,6 +170,19 @@ def count_correct(logits: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
 
 def layer_seed(random: np.random.Generator) -> np.int64:
     return np.int64(random.integers(2**31))
+
+
+def squared_norms(rows: np.ndarray) -> np.ndarray:
+    """Each row's, in float64, from short float32 sums: a long one would drift.
+
+    None is taken as 0, since beside a huge factor a square that underflowed can matter.
+    """
+    whole = rows.shape[1] - rows.shape[1] % _NORM_BLOCK
+    squares = np.vecdot(rows[:, whole:], rows[:, whole:]).astype(float)
+    if whole:
+        blocks = rows[:, :whole].reshape(len(rows), whole // _NORM_BLOCK, _NORM_BLOCK)
+        squares += np.vecdot(blocks, blocks).sum(axis=1, dtype=float)
+    return squares + 1e-38 * rows.shape[1]
 
 
 def join(parts: Sequence[np.ndarray]) -> np.ndarray:

@@ -14,7 +14,7 @@ import numpy as np
 from tffdp.privacy.mechanism import clip_factors
 from tffdp.training import operations
 from tffdp.training.models import layers_in_line
-from tffdp.training.network import Network, Tally
+from tffdp.training.network import Network, Tally, squared_norms
 from tffdp.training.operations import ACTIVATIONS, Array, Backward
 
 _MOST_FLOATS_AT_ONCE = 2**21  # of a convolution's patches, which should stay in the cache
@@ -105,10 +105,8 @@ class NumpyNetwork(Network):
     def gradient(
         self, weights: Array, x: Array, y: Array, random: np.random.Generator | None
     ) -> tuple[Array, Tally]:
-        inputs, errors, tally = self._backward(weights, x, y, random)
-        return self.outer_products(
-            [*map(_rows, inputs)], [_rows(g) / len(y) for g in errors]
-        ), tally
+        inputs, errors, tally = self._backward(weights, x, y, random, 1 / len(y))
+        return self.outer_products([*map(_rows, inputs)], [*map(_rows, errors)]), tally
 
     def clipped_gradient_sum(
         self, weights: Array, x: Array, y: Array, random: np.random.Generator, clip: float
@@ -122,7 +120,7 @@ class NumpyNetwork(Network):
             [np.concatenate(side) if len(side) > 1 else side[0] for side in zip(*pair, strict=True)]
             for pair in zip(*pieces, strict=True)
         ]
-        norms = np.sqrt(np.float32(sum(_squares(u) * _squares(v) for u, v in pairs)))
+        norms = np.sqrt(np.float32(sum(squared_norms(u) * squared_norms(v) for u, v in pairs)))
         finite = np.isfinite(norms)
         if not finite.all():
             pairs = [[u[finite], v[finite]] for u, v in pairs]
@@ -155,7 +153,10 @@ class NumpyNetwork(Network):
                 pairs += [(a, g), (ones, g)]
             else:  # a kernel is small, and an example has many rows: form its gradient
                 a, g = (each.reshape(len(y), -1, each.shape[-1]) for each in (a, g))
-                pairs += [(ones, (a.mT @ g).reshape(len(y), -1)), (ones, g.sum(axis=1))]
+                pairs += [
+                    (ones, (a.mT @ g).reshape(len(y), -1)),
+                    (ones, np.ones(g.shape[1], np.float32) @ g),
+                ]
         return pairs, tally
 
     def _forward(
@@ -175,12 +176,18 @@ class NumpyNetwork(Network):
         return x, tape
 
     def _backward(
-        self, weights: Array, x: Array, y: Array, random: np.random.Generator | None
+        self,
+        weights: Array,
+        x: Array,
+        y: Array,
+        random: np.random.Generator | None,
+        scale: float = 1,
     ) -> tuple[list[Array], list[Array], Tally]:
-        """Each stage's A, and the gradient G of each example's loss at its product."""
+        """Each stage's A, and the gradient G of each example's scaled loss at its product."""
         parts = self.split(weights)
         output, tape = self._forward(parts, x, random)
         g, losses, hits = loss_gradient(output, y)
+        g *= scale
         errors: list[Array] = []
         for i, (_, before, after) in reversed(list(enumerate(tape))):
             for backward in reversed(after):
@@ -193,15 +200,17 @@ class NumpyNetwork(Network):
 
 def loss_gradient(output: Array, y: Array) -> tuple[Array, Array, Array]:
     """Cross-entropy's gradient at the output, its value, and whether the top class is right."""
-    logits = _two_sided(output)
-    shifted = logits - logits.max(axis=-1, keepdims=True)
-    error = np.exp(shifted)
-    total = error.sum(axis=-1, keepdims=True)
-    is_label = y[..., None] == np.arange(logits.shape[-1])
+    # With the classes first, each operation runs along the many examples, which is far faster.
+    logits = np.ascontiguousarray(_rows(_two_sided(output)).T)
+    logits = logits - logits.max(axis=0)
+    labelled = (y.ravel(), np.arange(y.size))
+    error = np.exp(logits)
+    total = error.sum(axis=0)
     error /= total
-    error -= is_label
-    losses = np.log(total[..., 0]) - shifted[is_label].reshape(y.shape)
-    return error[..., -output.shape[-1] :], losses, logits.argmax(axis=-1) == y
+    error[labelled] -= 1
+    losses, hits = np.log(total) - logits[labelled], logits.argmax(axis=0) == y.ravel()
+    gradient = np.ascontiguousarray(error[-output.shape[-1] :].T).reshape(output.shape)
+    return gradient, losses.reshape(y.shape), hits.reshape(y.shape)
 
 
 def product(a: Array, matrix: Array) -> Array:
@@ -216,7 +225,3 @@ def _two_sided(output: Array) -> Array:
 
 def _rows(array: Array) -> Array:
     return array.reshape(-1, array.shape[-1])
-
-
-def _squares(rows: Array) -> Array:
-    return np.einsum("ij,ij->i", rows, rows, dtype=float)

@@ -77,11 +77,13 @@ def rows_under(layer: keras.Layer, x: Array) -> tuple[Array, Backward]:
     shape = (count, x.shape[1] + extra[0], x.shape[2] + extra[1], channels)
     padded = np.zeros(shape, np.float32)
     padded[inside[0]][inside[1]] = x
-    example, row, column, channel = padded.strides
-    windows = np.lib.stride_tricks.as_strided(
-        padded,
-        (count, rows, columns, height, width * channels),
-        (example, down * row, across * column, row, channel),
+    example, row, column, _ = padded.strides
+    # Each row of a window is one opaque item, which NumPy copies far faster than its numbers.
+    windows = np.ndarray(
+        (count, rows, columns, height),
+        dtype=f"V{width * column}",
+        buffer=padded,
+        strides=(example, down * row, across * column, row),
     )
 
     def backward(g: Array) -> Array:
@@ -91,7 +93,7 @@ def rows_under(layer: keras.Layer, x: Array) -> tuple[Array, Backward]:
             total[:, i::down, j::across][:, :rows, :columns] += g[:, :, :, i, j]
         return total[inside[0]][inside[1]]
 
-    return windows.reshape(count, rows, columns, height * width * channels), backward
+    return windows.copy().view(np.float32), backward
 
 
 def _flatten(x: Array, random: np.random.Generator | None) -> tuple[Array, Backward]:

@@ -3,12 +3,12 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from tffdp.privacy.mechanism import clip_factors
-from tffdp.training import gram, local, workers
+from tffdp.training import gram, local, lockstep, workers
 from tffdp.training.network import Tally, squared_norms
 from tffdp.training.numpy_network import NumpyNetwork
 from tffdp.training.server import from_hook
@@ -16,9 +16,14 @@ from tffdp.training.state import Job, State
 
 # Groups are large enough for fast products, and small enough for the cache.
 _MOST_ROWS_A_GROUP = 1000
+_MOST_ROWS_A_STEP = 80
 _MOST_FLOATS_A_GROUP = 2**21
 _LEAST_WEIGHTS_FOR_THREADS = 20_000  # below this, steps are so short that threads only queue
 _NOMINAL_CLIENT_SIZE = 100
+
+
+# Gives a row for each client: its update, and its tally.
+Method = Callable[[Job, State, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,15 +45,15 @@ def parts(job: Job, state: State, cohort: np.ndarray) -> Iterator[Part]:
         shares = sizes / sizes.sum() * job.plan.cohort_sizes[state.round]
     gains = _fednova_gains(job, cohort, shares)
 
-    def work(group: np.ndarray, is_gram: bool) -> Part:
+    def work(group: np.ndarray, method: Method) -> Part:
         clients = cohort[group]
-        raw, tallies = (gram.updates if is_gram else _step_by_step)(job, state, clients)
+        raw, tallies = method(job, state, clients)
         updates = raw * np.float32(gains[group, None]) if (gains[group] != 1).any() else raw
         norms, total = _clipped_sum(job, state, updates, shares[group])
         return Part(clients, raw, norms, total, Tally(*tallies[np.isfinite(norms)].sum(axis=0)))
 
     tasks = [functools.partial(work, *each) for each in _groups(job, cohort)]
-    is_light = isinstance(job.network, NumpyNetwork) and not job.network.has_convolutions
+    is_light = isinstance(job.network, NumpyNetwork) and job.network.is_dense
     is_light = is_light and not gram.suits(job) and job.network.size < _LEAST_WEIGHTS_FOR_THREADS
     # A user's function may not be safe to call from two threads.
     return workers.in_order(tasks, parallel=not (is_light or job.settings.transform_update))
@@ -74,18 +79,24 @@ def norms_of(rows: np.ndarray) -> np.ndarray:
     return np.sqrt(squared_norms(rows).astype(np.float32))
 
 
-def _groups(job: Job, cohort: np.ndarray) -> Iterator[tuple[np.ndarray, bool]]:
-    """Positions in the cohort that run together, and whether in the Gram form."""
-    sizes = job.data.train.sizes[cohort]
+def _groups(job: Job, cohort: np.ndarray) -> Iterator[tuple[np.ndarray, Method]]:
+    """Positions in the cohort that run together, and how."""
+    network, sizes = job.network, job.data.train.sizes[cohort]
     # Largest first: clients of like size share a group, and no long task starts last.
     waiting = np.argsort(-sizes, kind="stable")
     while len(waiting):
-        rows = min(job.settings.batch_size, sizes[waiting[0]])
-        rows *= local.step_count(job, cohort[waiting[0]])
-        is_gram = gram.suits(job) and rows <= gram.MOST_ROWS
-        room = min(_MOST_ROWS_A_GROUP // rows, _MOST_FLOATS_A_GROUP // job.network.size)
-        group, waiting = np.split(waiting, [max(room, 1) if is_gram else 1])
-        yield group, is_gram
+        batch = min(job.settings.batch_size, sizes[waiting[0]])
+        rows = batch * local.step_count(job, cohort[waiting[0]])
+        method: Method = _step_by_step
+        room = 1
+        if gram.suits(job) and rows <= gram.MOST_ROWS:
+            method, room = gram.updates, _MOST_ROWS_A_GROUP // rows
+        elif lockstep.suits(job) and isinstance(network, NumpyNetwork):
+            method = lockstep.updates
+            room = min(network.examples_at_once, _MOST_ROWS_A_STEP) // batch
+        room = max(min(room, _MOST_FLOATS_A_GROUP // network.size), 1)
+        group, waiting = np.split(waiting, [room])
+        yield group, method
 
 
 def _step_by_step(job: Job, state: State, clients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

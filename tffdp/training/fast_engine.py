@@ -7,7 +7,7 @@ import numpy as np
 
 from tffdp import seeds
 from tffdp.privacy import mechanism
-from tffdp.training import cohort, local, server
+from tffdp.training import cohort, local, server, workers
 from tffdp.training.network import Tally
 from tffdp.training.noise import standard_normal
 from tffdp.training.state import Engine, Job, RawUpdates, Report, State
@@ -29,6 +29,9 @@ def running(job: Job) -> Iterator[Engine]:
         total, tally, memory = np.zeros_like(state.weights), Tally(), dict(state.memory)
         raw = RawUpdates(np.zeros(len(total)), len(clients)) if settings.diagnostics else None
         clipped, is_finite = 0, True
+        is_noised = plan.unit == "client" and update_noise[t] > 0
+        # Drawn meanwhile: after the clients, it would leave the other cores idle.
+        draws = workers.start(noise, len(total) * is_noised, seeds.Stream.UPDATE_NOISE, t)
         for part in cohort.parts(job, state, clients):
             total += part.total
             tally = tally.plus(part.tally)
@@ -42,10 +45,9 @@ def running(job: Job) -> Iterator[Engine]:
             if settings.uses_controls and finite.all():
                 _update_controls(job, state, memory, part.clients[0], part.raw_updates[0])
 
-        if plan.unit == "client" and update_noise[t]:
+        if is_noised:
             # TFF's updates have the opposite sign, so the noise that it adds is subtracted here.
-            draws = noise(len(total), seeds.Stream.UPDATE_NOISE, t)
-            total -= (draws * (update_noise[t] * state.clip)).astype(np.float32)
+            total -= (draws.result() * (update_noise[t] * state.clip)).astype(np.float32)
         clip = clips[min(t + 1, plan.rounds - 1)]
         if plan.clip == "adaptive":
             count = len(clients) / 2 - clipped

@@ -9,7 +9,7 @@ import itertools
 
 import numpy as np
 
-from tffdp.training import local
+from tffdp.training import lockstep
 from tffdp.training.numpy_network import NumpyNetwork, loss_gradient, product
 from tffdp.training.state import Job, State
 
@@ -17,22 +17,13 @@ MOST_ROWS = 512  # of a client in a round; beyond this, weights of its own cost 
 
 
 def suits(job: Job) -> bool:
-    """Whether each client runs plain SGD on nothing but dense layers."""
-    network, settings = job.network, job.settings
-    return (
-        isinstance(network, NumpyNetwork)
-        and not network.has_convolutions
-        and all(stage.then == [stage.activation] for stage in network.stages)
-        and job.plan.unit == "client"
-        and not (settings.client_momentum or settings.weight_decay)
-        and not (settings.prox_mu or settings.uses_controls)
-    )
+    return lockstep.suits(job) and isinstance(job.network, NumpyNetwork) and job.network.is_dense
 
 
 def updates(job: Job, state: State, clients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A row for each client: its update, and its tally."""
     assert isinstance(job.network, NumpyNetwork)
-    rows, shares, ends = _side_by_side(job, state.round, clients)
+    rows, shares, ends = lockstep.side_by_side(job, state.round, clients)
     x, y = job.data.train.take(rows.ravel())
     x, y = job.network.prepare(x).reshape(*rows.shape, -1), y.reshape(rows.shape)
     rates = np.float32(-job.settings.client_lr) * shares[..., None]
@@ -61,22 +52,6 @@ def updates(job: Job, state: State, clients: np.ndarray) -> tuple[np.ndarray, np
                 below += (steps[i][:, past] @ g.mT).mT @ inputs[i][:, past]
             below *= activations[i - 1].slope(inputs[i][:, now])
             steps[i - 1][:, now] = g = below
-    tallies = np.stack([losses, hits, np.ones(rows.shape)]).sum(axis=2, where=shares > 0).T
-    return job.network.outer_products(inputs, steps), tallies
-
-
-def _side_by_side(
-    job: Job, round_: int, clients: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, list[int]]:
-    """Each client's rows in order, each row's share of its batch, and where each step ends."""
-    batches = [list(local.batches(job, round_, client)) for client in clients]
-    steps = itertools.zip_longest(*batches, fillvalue=())
-    ends = list(itertools.accumulate(max(map(len, step)) for step in steps))
-    # Padding has no share, and repeats a row of the client's own: nobody else's can affect it.
-    rows = np.repeat([[each[0][0]] for each in batches], ends[-1], axis=1)
-    shares = np.zeros(rows.shape, np.float32)
-    for i, each in enumerate(batches):
-        for start, batch in zip([0, *ends], each, strict=False):
-            rows[i, start : start + len(batch)] = batch
-            shares[i, start : start + len(batch)] = 1 / len(batch)
-    return rows, shares, ends
+    return job.network.outer_products(inputs, steps, (len(clients),)), lockstep.tallies(
+        losses, hits, shares
+    )

@@ -89,8 +89,9 @@ class NumpyNetwork(Network):
             for stage in stages
             if type(stage.layer) is keras.layers.Conv2D
         ]
-        self.has_convolutions = bool(patches)
-        self._examples_at_once = max(_MOST_FLOATS_AT_ONCE // max(patches, default=1), 1)
+        self.is_dense = not patches
+        self.has_dropout = any(type(each) is keras.layers.Dropout for each in layers_in_line(model))
+        self.examples_at_once = max(_MOST_FLOATS_AT_ONCE // max(patches, default=1), 1)
 
     def prepare(self, x: Array) -> Array:
         for step in self._fixed:
@@ -98,15 +99,17 @@ class NumpyNetwork(Network):
         return x
 
     def logits(self, weights: Array, x: Array) -> Array:
-        parts = self.split(weights)
-        outputs = [self._forward(parts, x[piece], None)[0] for piece in self._pieces(len(x))]
+        matrices = self._matrices(weights)
+        outputs = [self._forward(matrices, x[piece], None)[0] for piece in self._pieces(len(x))]
         return _two_sided(np.concatenate(outputs))
 
     def gradient(
         self, weights: Array, x: Array, y: Array, random: np.random.Generator | None
     ) -> tuple[Array, Tally]:
-        inputs, errors, tally = self._backward(weights, x, y, random, 1 / len(y))
-        return self.outer_products([*map(_rows, inputs)], [*map(_rows, errors)]), tally
+        inputs, errors, losses, hits = self.backward(weights, x, y, random, 1 / len(y))
+        return self.outer_products(inputs, errors), Tally(
+            float(losses.sum()), float(hits.sum()), len(y)
+        )
 
     def clipped_gradient_sum(
         self, weights: Array, x: Array, y: Array, random: np.random.Generator, clip: float
@@ -130,23 +133,30 @@ class NumpyNetwork(Network):
             np.matmul(u.T, v, out=part.reshape(u.shape[1], v.shape[1]))
         return total, Tally(*np.sum(tallies, axis=0))
 
-    def outer_products(self, inputs: list[Array], errors: list[Array]) -> Array:
-        """Each layer's AᵀG and bias as a flat vector, or as one for each client."""
-        flat = np.empty((*inputs[0].shape[:-2], self.size), np.float32)
-        parts = self.split(flat)
-        for a, g, kernel, bias in zip(inputs, errors, parts[::2], parts[1::2], strict=True):
-            np.matmul(a.mT, g, out=kernel.reshape(*a.shape[:-2], a.shape[-1], g.shape[-1]))
-            np.matmul(np.ones(g.shape[-2], np.float32), g, out=bias)
+    def outer_products(
+        self, inputs: list[Array], errors: list[Array], clients: tuple[int, ...] = ()
+    ) -> Array:
+        """Each layer's AᵀG and bias as a flat vector, or as one for each of so many clients."""
+        flat = np.empty((*clients, self.size), np.float32)
+        for a, g, (kernel, bias) in zip(inputs, errors, self._matrices(flat), strict=True):
+            a, g = _rows(a, clients), _rows(g, clients)
+            np.matmul(a.mT, g, out=kernel)
+            np.matmul(np.ones((1, g.shape[-2]), np.float32), g, out=bias)
         return flat
 
+    def _matrices(self, weights: Array) -> list[tuple[Array, Array]]:
+        """Views of each stage's kernel as a matrix, and of its bias as a row."""
+        parts = [_rows(part, weights.shape[:-1]) for part in self.split(weights)]
+        return list(zip(parts[::2], parts[1::2], strict=True))
+
     def _pieces(self, examples: int) -> list[slice]:
-        step = self._examples_at_once
+        step = self.examples_at_once
         return [slice(start, start + step) for start in range(0, examples, step)]
 
     def _per_example(
         self, weights: Array, x: Array, y: Array, random: np.random.Generator
     ) -> tuple[list[tuple[Array, Array]], Tally]:
-        inputs, errors, tally = self._backward(weights, x, y, random)
+        inputs, errors, losses, hits = self.backward(weights, x, y, random, 1)
         ones, pairs = np.ones((len(y), 1), np.float32), []
         for a, g in zip(inputs, errors, strict=True):
             if a.ndim == 2:
@@ -157,17 +167,17 @@ class NumpyNetwork(Network):
                     (ones, (a.mT @ g).reshape(len(y), -1)),
                     (ones, np.ones(g.shape[1], np.float32) @ g),
                 ]
-        return pairs, tally
+        return pairs, Tally(float(losses.sum()), float(hits.sum()), len(y))
 
     def _forward(
-        self, parts: list[Array], x: Array, random: np.random.Generator | None
+        self, matrices: list[tuple[Array, Array]], x: Array, random: np.random.Generator | None
     ) -> tuple[Array, list[tuple[Array, Backward, list[Backward]]]]:
         """The output and, for each stage, its A and the ways back before and after its product."""
         tape = []
-        for stage, kernel, bias in zip(self.stages, parts[::2], parts[1::2], strict=True):
+        for stage, (kernel, bias) in zip(self.stages, matrices, strict=True):
             a, before = operations.rows_under(stage.layer, x)
-            x = product(a, _rows(kernel))
-            x += bias
+            x = product(a, kernel)
+            _rows(x, kernel.shape[:-2])[...] += bias
             after = []
             for operation in stage.then:
                 x, backward = operation(x, random)
@@ -175,17 +185,20 @@ class NumpyNetwork(Network):
             tape.append((a, before, after))
         return x, tape
 
-    def _backward(
+    def backward(
         self,
         weights: Array,
         x: Array,
         y: Array,
         random: np.random.Generator | None,
-        scale: float = 1,
-    ) -> tuple[list[Array], list[Array], Tally]:
-        """Each stage's A, and the gradient G of each example's scaled loss at its product."""
-        parts = self.split(weights)
-        output, tape = self._forward(parts, x, random)
+        scale: Array | float,
+    ) -> tuple[list[Array], list[Array], Array, Array]:
+        """Each stage's A and its G times `scale`, and each example's loss and whether it was right.
+
+        With a row of `weights` for each client, `x` holds their batches one after another.
+        """
+        matrices = self._matrices(weights)
+        output, tape = self._forward(matrices, x, random)
         g, losses, hits = loss_gradient(output, y)
         g *= scale
         errors: list[Array] = []
@@ -194,8 +207,8 @@ class NumpyNetwork(Network):
                 g = backward(g)
             errors.insert(0, g)
             if i:
-                g = before(product(g, _rows(parts[2 * i]).T))
-        return [a for a, *_ in tape], errors, Tally(float(losses.sum()), float(hits.sum()), len(y))
+                g = before(product(g, matrices[i][0].mT))
+        return [a for a, *_ in tape], errors, losses, hits
 
 
 def loss_gradient(output: Array, y: Array) -> tuple[Array, Array, Array]:
@@ -214,8 +227,8 @@ def loss_gradient(output: Array, y: Array) -> tuple[Array, Array, Array]:
 
 
 def product(a: Array, matrix: Array) -> Array:
-    """`a @ matrix` as one large product, which is faster than a small one for each first index."""
-    return (_rows(a) @ matrix).reshape(*a.shape[:-1], matrix.shape[-1])
+    """`a @ matrix` as one large product, or as one for each client that has its own matrix."""
+    return (_rows(a, matrix.shape[:-2]) @ matrix).reshape(*a.shape[:-1], matrix.shape[-1])
 
 
 def _two_sided(output: Array) -> Array:
@@ -223,5 +236,5 @@ def _two_sided(output: Array) -> Array:
     return np.concatenate([np.zeros_like(output), output], -1) if output.shape[-1] == 1 else output
 
 
-def _rows(array: Array) -> Array:
-    return array.reshape(-1, array.shape[-1])
+def _rows(array: Array, clients: tuple[int, ...] = ()) -> Array:
+    return array.reshape(*clients, -1, array.shape[-1])

@@ -26,7 +26,7 @@ def in_order(tasks: Sequence[Callable[[], Result]], *, parallel: bool) -> Iterat
         pending: collections.deque[concurrent.futures.Future[Result]] = collections.deque()
         try:
             for task in tasks:
-                pending.append(_pool(os.getpid()).submit(_quietly, task))
+                pending.append(start(_quietly, task))
                 if len(pending) > 2 * threads:
                     yield pending.popleft().result()
             while pending:
@@ -36,9 +36,16 @@ def in_order(tasks: Sequence[Callable[[], Result]], *, parallel: bool) -> Iterat
                 future.cancel()
 
 
+def start(function: Callable[..., Result], *arguments: object) -> concurrent.futures.Future[Result]:
+    return _pool(os.getpid()).submit(function, *arguments)
+
+
 @functools.cache
 def _pool(process: int) -> concurrent.futures.ThreadPoolExecutor:
     """One for each process, since threads do not survive a fork."""
+    # Once glibc has freed a block this large, it keeps smaller ones for reuse. Otherwise each
+    # step's arrays are handed back to the kernel, and faulted in again.
+    np.empty(31 * 2**20, np.uint8)
     return concurrent.futures.ThreadPoolExecutor(min(_cores(), _MOST_THREADS))
 
 

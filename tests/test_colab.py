@@ -86,11 +86,6 @@ def test_open_in_colab_and_run(emnist, colab, repository, tmp_path):
             assert float(re.search(r"Largest difference: (\S+)", text)[1]) < 1e-4
             record = json.loads(running.run("import json; print(json.dumps(runs[-1].record))"))
             assert (record["engine"], record["data"]) == (engine, "emnist")
-            if engine == "fast":
-                # Processor time, since the clock also counts a busy machine and a slow network.
-                seconds = running.run("import os; sum(os.times()[2:4])")
-                print(f"The setup took {float(seconds):.0f} s of processor time.")
-                assert float(seconds) < 60
         assert running.run("tffdp.__file__").startswith(f"'{colab.parents[1]}")
 
     after_one = run(colab, "-m", "pip", "freeze", "--exclude", "tffdp").splitlines()

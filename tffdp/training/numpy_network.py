@@ -34,7 +34,8 @@ def network_for(model: keras.Model) -> "NumpyNetwork | None":
     layers = layers_in_line(model)
     if not all(map(_is_plain, layers)):
         return None
-    fixed, stages = [], []
+    fixed = []
+    stages: list[Stage] = []
     for layer in layers:
         if not stages and (step := operations.preprocessing(layer)):
             fixed.append(step)

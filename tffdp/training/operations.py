@@ -1,8 +1,8 @@
 """Common Keras layers in NumPy, forward and backward. Each treats every example on its own."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -14,7 +14,8 @@ Backward = Callable[[Array], Array]  # from the gradient at a layer's output to 
 Operation = Callable[[Array, np.random.Generator | None], tuple[Array, Backward]]
 
 
-class Activation(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Activation:
     apply: Callable[[Array], Array]  # in place
     slope: Callable[[Array], Array | int]  # in terms of the output
 
@@ -79,7 +80,7 @@ def rows_under(layer: keras.Layer, x: Array) -> tuple[Array, Backward]:
     padded[inside[0]][inside[1]] = x
     example, row, column, _ = padded.strides
     # Each row of a window is one opaque item, which NumPy copies far faster than its numbers.
-    windows = np.ndarray(
+    windows: Array = np.ndarray(
         (count, rows, columns, height),
         dtype=f"V{width * column}",
         buffer=padded,

@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import functools
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -46,15 +48,15 @@ def dataset(
     clients: Clients, batches: Sequence[np.ndarray], random: np.random.Generator
 ) -> tf.data.Dataset:
     """Elements are ((inputs, seed), labels): without a seed, dropout would repeat one mask."""
-    x, y = clients.take(np.concatenate(batches))
-    sizes = np.array([len(batch) for batch in batches])
-    layer_seeds = np.array([layer_seed(random) for _ in batches])
     # Built from plain slices: tracing a `map` for each client would take longer than training it.
-    slices = tf.data.Dataset.from_tensor_slices
-    inputs, labels = (
-        tf.data.Dataset.from_tensors(values).rebatch(sizes.tolist()) for values in (x, y)
-    )
-    return tf.data.Dataset.zip((tf.data.Dataset.zip((inputs, slices(layer_seeds))), labels))
+    slices, zipped = tf.data.Dataset.from_tensor_slices, tf.data.Dataset.zip
+    stretches = []
+    for size, alike in itertools.groupby(batches, key=len):
+        x, y = clients.take(np.concatenate(list(alike)))
+        layer_seeds = np.array([layer_seed(random) for _ in range(len(y) // size)])
+        inputs = zipped((slices(x).batch(size), slices(layer_seeds)))
+        stretches.append(zipped((inputs, slices(y).batch(size))))
+    return functools.reduce(tf.data.Dataset.concatenate, stretches)
 
 
 class FunctionalModel(tff.learning.models.FunctionalModel):

@@ -26,6 +26,7 @@ def mlp(activation="relu", *before, last=None):
         (mlp("tanh", layers.Normalization(mean=1, variance=4)), {"client_momentum": 0.5}),
         (mlp(), {"local_epochs": 15, "client_lr": 0.01}),  # the largest client leaves the Gram form
         (mlp("sigmoid"), {"unit": "example"}),
+        (mlp(), {"unit": "example", "noise": 0, "clip": "none"}),
         (mlp("relu", layers.Reshape((2, 3, 1)), layers.Conv2D(2, 2), layers.Flatten()), {}),
     ],
 )

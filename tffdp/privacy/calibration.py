@@ -16,6 +16,7 @@ from tffdp.errors import UsageError, one_of, real_number, whole_number
 from tffdp.privacy.plan import LEAST_NOISE, MOST_NOISE, Plan
 
 DEFAULT_NOISE_RATIO = 0.01
+DEFAULT_BATCH_SIZE = 256  # at example level
 _SIGNIFICANT_DIGITS = 5
 
 
@@ -73,7 +74,7 @@ def plan_for(
             raise UsageError("An example-level plan needs the data, or a list of client sizes.")
         if isinstance(sizes, numbers.Real):
             sizes = [sizes] * count
-        batch_size = whole_number("batch_size", fields.get("batch_size"))
+        batch_size = whole_number("batch_size", fields.setdefault("batch_size", DEFAULT_BATCH_SIZE))
         if fields.get("local_steps") is None:
             epochs = whole_number("local_epochs", 1 if local_epochs is None else local_epochs)
             batches = (math.ceil(whole_number("A client's size", n) / batch_size) for n in sizes)

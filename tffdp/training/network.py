@@ -151,7 +151,7 @@ class Network:
             x, y, seed = example
             gradient, loss, correct = self._trace_gradient(weights, x[None], y[None], seed)
             norm = tf.norm(gradient)
-            scaled = gradient * (clip / tf.maximum(norm, clip))
+            scaled = gradient * tf.minimum(1.0, clip / norm)
             return tf.where(tf.math.is_finite(norm), scaled, 0.0), loss, correct
 
         example_seeds = (seed + tf.range(tf.size(y, tf.int64))) % 2**31

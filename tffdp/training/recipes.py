@@ -11,6 +11,7 @@ import numpy as np
 
 from tffdp.data import FederatedData
 from tffdp.errors import one_of, whole_number
+from tffdp.privacy.calibration import DEFAULT_BATCH_SIZE
 from tffdp.privacy.plan import Plan
 
 RECIPES = ("thesis", "best")
@@ -90,7 +91,7 @@ def _thesis(data: FederatedData, given: Mapping[str, Any]) -> dict[str, Any]:
         chosen |= {"rounds": 20, "eval_every": 1, "weighting": "size", "server_optimizer": "sgd"}
         chosen |= {"model": "mlp" if data.is_image else "logistic", "client_lr": 0.05}
     if given["unit"] == "example":
-        chosen |= {"batch_size": 256, "client_lr": 1.0}
+        chosen |= {"batch_size": DEFAULT_BATCH_SIZE, "client_lr": 1.0}
     return chosen
 
 

@@ -83,19 +83,23 @@ def compare(workload: Workload, against: Collection[str], rate: float, scratch: 
 def unequal_clients(task: Task, writers: Path) -> Table:
     """The time for an example with real writers, beside that with the equal clients of `task`."""
     uneven = replace(task, data=writers, sampler="poisson")
-    equal, unequal = process.run(peers.python("tffdp"), "kit", [task, uneven]).traces
+    # They take turns, since the difference is smaller than the machine's drift.
+    turns = [replace(each, rounds=min(task.rounds, 8)) for each in (task, uneven)] * 6
+    traces = process.run(peers.python("tffdp"), "kit", turns).traces
+    equal, unequal = (np.concatenate([each.seconds for each in traces[i::2]]) for i in (0, 1))
+    uneven_sizes = np.concatenate([each.round_sizes[1:] for each in traces[1::2]])
 
     def rows() -> Iterator[Row]:
-        base = np.median(equal.seconds) / task.examples_a_round
-        for name, trace, sizes in (
+        base = np.median(equal) / task.examples_a_round
+        for name, seconds, sizes in (
             ("equal, fixed cohorts", equal, task.examples_a_round),
-            ("mnist-writers, Poisson cohorts", unequal, np.array(unequal.round_sizes[1:])),
+            ("mnist-writers, Poisson cohorts", unequal, uneven_sizes),
         ):
-            each = np.median(trace.seconds / sizes)
+            each = np.median(seconds / sizes)
             yield {
                 "clients": name,
                 "examples a round": np.mean(sizes),
-                "ms a round": 1e3 * np.median(trace.seconds),
+                "ms a round": 1e3 * np.median(seconds),
                 "µs an example": 1e6 * each,
                 "x equal": each / base,
             }

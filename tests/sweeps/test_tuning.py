@@ -60,7 +60,7 @@ def test_what_is_not_covered_costs_inf(other, reason):
     assert reason in cost.sentences()[0]
 
 
-@pytest.mark.parametrize(("seeds", "said"), [([0, 0], True), ([0, 1], False), ([None] * 2, False)])
-def test_a_shared_seed_voids_the_total(seeds, said):
+@pytest.mark.parametrize(("seeds", "said"), [([0, 0], True), ([0, 1], True), ([None] * 2, False)])
+def test_a_known_seed_voids_the_total(seeds, said):
     sentences = tuning_cost([Charge(PLAN, 1, seed=seed) for seed in seeds]).sentences()
     assert ("no joint guarantee" in " ".join(sentences)) == said

@@ -67,6 +67,7 @@ def test_the_callers_model_is_left_unchanged(train, digits):
 def test_dropout_draws_a_new_mask_for_each_seed_and_none_for_scoring(digits):
     _, network, _ = assembly.assemble("cnn", digits, 0)
     x, y = digits.train[0]
+    x = network.prepare(x)
 
     def gradient(random):
         return network.gradient(network.initial_weights, x, y, random)[0]

@@ -43,15 +43,14 @@ def earlier_run(folder: Path, settings: dict[str, Any]) -> Run | None:
 
 
 def _differences(there: dict[str, Any], here: dict[str, Any]) -> list[str]:
-    found: dict[str, str] = {}
+    found = []
     # Only what was stored is compared, so that a release can add settings and still resume.
     for name in (name for name in here if name in there and there[name] != here[name]):
         if isinstance(there[name], dict) and isinstance(here[name], dict):
-            found |= {text: text for text in _differences(there[name], here[name])}
+            found += _differences(there[name], here[name])
         else:
-            text = f"{name} is {str(there[name])[:60]} there and {str(here[name])[:60]} here"
-            found[text] = text
-    return list(found)
+            found.append(f"{name} is {str(there[name])[:60]} there and {str(here[name])[:60]} here")
+    return list(dict.fromkeys(found))  # the plan repeats some settings
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ from tffdp.privacy import mechanism
 from tffdp.privacy.plan import Plan, draw_cohort
 from tffdp.privacy.statement import statement
 from tffdp.runs import folder
-from tffdp.runs.log import continued_logger
+from tffdp.runs.log import COLUMNS, continued_logger
 from tffdp.runs.run import CHECKPOINT, METRICS, MODEL, Run, load_run
 from tffdp.training import fast_engine, identity, models, scores
 from tffdp.training.assembly import assemble
@@ -167,9 +167,8 @@ class _Loop:
                 stacklevel=1,
             )
         if examples := report.tally.examples:
-            row["train_acc"] = round(
-                report.tally.correct / examples, 3
-            )  # or it gives the count away
+            # Rounded, since the exact fraction would give the cohort's size away.
+            row["train_acc"] = round(report.tally.correct / examples, 3)
             row["train_loss"] = report.tally.loss / examples
         is_evaluated = state.round % settings.eval_every == 0 or state.round == self.last_round
         if is_evaluated and len(job.data.validation.rows):
@@ -183,7 +182,7 @@ class _Loop:
         if settings.callback:
             with models.holding(self.model, job.network.split(state.model_weights)):
                 columns = settings.callback(state.round, self.model) or {}
-            if not isinstance(columns, dict) or columns.keys() & {*row, "val_acc", "val_loss"}:
+            if not isinstance(columns, dict) or columns.keys() & {*row, *COLUMNS}:
                 raise UsageError(f"callback must return a dict of new columns, not {columns!r}.")
             row |= columns
         return row

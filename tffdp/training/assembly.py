@@ -11,9 +11,9 @@ import tensorflow as tf
 
 from tffdp.data import FederatedData
 from tffdp.training import models, numpy_network
+from tffdp.training.features import STAGE_NAME
 from tffdp.training.network import Network, join
 
-FEATURES = "tffdp_features"  # the name of a fixed first stage that treats each example alone
 _BATCH = 256
 
 # Each holds only what the last run used.
@@ -30,7 +30,7 @@ def assemble(
         return whole, _network_for(whole), data
     key = (model, data.shape, data.classes, data.preprocessing and data.fingerprint)
     first, *rest = whole.layers[0].layers if len(whole.layers) == 1 else whole.layers
-    if first.name == FEATURES:
+    if first.name == STAGE_NAME:
         data = _with_features(first, model, data)
         trained = keras.Sequential([keras.Input(data.shape), *rest])
     if key not in _networks:
@@ -42,15 +42,17 @@ def assemble(
 
 
 def _network_for(model: keras.Model) -> Network:
-    """NumPy if it suits the model, else the general one, which also serves a GPU."""
+    """NumPy if it suits the model, else the general path, which also serves a GPU."""
     has_gpu = tf.config.get_visible_devices("GPU")
     return (None if has_gpu else numpy_network.network_for(model)) or Network(model)
 
 
 def _with_features(stage: keras.Model, name: str, data: FederatedData) -> FederatedData:
     parts = {"train": data.train, "validation": data.validation, "test": data.test}
+    arrays = {id(each.features): each.features for each in parts.values()}  # often one for all
+    checksums = {at: zlib.crc32(np.ascontiguousarray(x).data) for at, x in arrays.items()}
     keys = {
-        part: (name, each.features.shape, zlib.crc32(np.ascontiguousarray(each.features).data))
+        part: (name, each.features.shape, checksums[id(each.features)])
         for part, each in parts.items()
     }
     for stale in _features.keys() - keys.values():

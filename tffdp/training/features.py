@@ -13,6 +13,7 @@ from keras import KerasTensor, layers, ops
 from tffdp.errors import UsageError
 from tffdp.training.recipes import FEATURE_NORM
 
+STAGE_NAME = "tffdp_features"  # marks a fixed first stage that treats each example alone
 _SIDE = 28  # every image is resampled to this many pixels a side
 _SPREAD = 0.23 * _SIDE  # the standard deviation of the ink, once upright
 _DIRECTIONS = 12
@@ -34,7 +35,7 @@ def edge_features(shape: tuple[int, ...]) -> keras.Model:
         colours = _unit(_pooled(image - 0.5, stride=7))
         grey = ops.mean(image, axis=-1, keepdims=True)
         features = _unit(ops.concatenate([_edges(grey), 0.5 * colours], axis=-1))
-    return keras.Model(raw, FEATURE_NORM * features, name="tffdp_features", trainable=False)
+    return keras.Model(raw, FEATURE_NORM * features, name=STAGE_NAME, trainable=False)
 
 
 def _upright(image: KerasTensor) -> KerasTensor:

@@ -52,6 +52,5 @@ def updates(job: Job, state: State, clients: np.ndarray) -> tuple[np.ndarray, np
                 below += (steps[i][:, past] @ g.mT).mT @ inputs[i][:, past]
             below *= activations[i - 1].slope(inputs[i][:, now])
             steps[i - 1][:, now] = g = below
-    return job.network.outer_products(inputs, steps, (len(clients),)), lockstep.tallies(
-        losses, hits, shares
-    )
+    formed = job.network.outer_products(inputs, steps, (len(clients),))
+    return formed, lockstep.tallies(losses, hits, shares)

@@ -18,7 +18,7 @@ def standard_normal(size: int, seed: tf.Tensor) -> tf.Tensor:
 def add_gradient_noise(values: np.ndarray, deviation: float, random: np.random.Generator) -> None:
     """For DP-SGD's many steps: Box and Muller's transform, with tails out to 9.4.
 
-    It is exact but for rounding, and twice as fast as NumPy's sampler, since it has no branches.
+    It is exact but for rounding and, having no branches, nearly twice as fast as NumPy's sampler.
     """
     bits = random.bit_generator.random_raw
     scale = np.nextafter(np.float32(deviation), np.float32(np.inf))

@@ -13,7 +13,13 @@ from tffdp.runs.run import Run
 
 _BEST = "recipe='best' (--recipe best)"
 # How far all of a run's noise may move each weight, before the model is lost in it.
-_LINEAR_DRIFTS = {"linear": 10.0, "edges": 2.5, "logistic": 3.0, "ngram": 10.0}
+_LINEAR_DRIFTS = {
+    "linear": 10.0,
+    "edges": 2.5,
+    "edges-moments": 2.5,
+    "logistic": 3.0,
+    "ngram": 10.0,
+}
 _DEEP_DRIFT = 0.9
 # Noise lengthens a deep model's updates. An adaptive clip follows them, and the noise follows it.
 _DEEP_DRIFT_WITH_ADAPTIVE_CLIP = 0.2

@@ -67,10 +67,10 @@ class Request:
         is_at_client_level = self.options.unit == "client"
         return self.plan is None and is_at_client_level and given - {"unit"} <= _IN_A_PLAIN_CALL
 
-    def with_recipe(self, recipe: str) -> "Request":
-        """This request under a recipe, unless it names one."""
-        settings = self.settings.with_defaults(recipe=recipe)
-        settings = dataclasses.replace(settings, given=settings.given | {"recipe"})
+    def assuming(self, **defaults: str) -> "Request":
+        """This request with these settings, unless it gives them itself."""
+        settings = self.settings.with_defaults(**defaults)
+        settings = dataclasses.replace(settings, given=settings.given.union(defaults))
         return dataclasses.replace(self, settings=settings)
 
 
@@ -86,10 +86,10 @@ def resolve(request: Request) -> Experiment:
     """Applies the recipe, makes the plan, and refuses what does not go together."""
     data, notices = request.data, []
     if request.is_plain and data.task != "classification":
-        request = request.with_recipe("best")
+        request = request.assuming(recipe="best")
         notices.append("Using the recipe best: the thesis recipe was made for classification.")
     elif request.is_plain and _has_too_few_clients_for_thesis(request):
-        request = request.with_recipe("best")
+        request = request.assuming(recipe="best")
         notices.append(
             f"Using the recipe best: with {len(data.train):,} clients, noise would drown the "
             "thesis recipe. To use that all the same, give recipe='thesis' (--recipe thesis)."

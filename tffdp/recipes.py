@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from tffdp.data.pool import CHARACTERS
 from tffdp.errors import whole_number
 from tffdp.privacy.calibration import DEFAULT_BATCH_SIZE, DEFAULT_MOST_UPDATES, DEFAULT_SEPARATION
 from tffdp.privacy.mechanisms import mechanism_of, person
@@ -52,6 +53,7 @@ class _ModelTraits(NamedTuple):
 _LINEAR_MODELS = {
     "linear": _ModelTraits(3.0, 200.0, 160_000),
     "edges": _ModelTraits(3.0 / FEATURE_NORM, 200.0 / FEATURE_NORM, 160_000),
+    "edges-moments": _ModelTraits(4.0 / FEATURE_NORM, 200.0 / FEATURE_NORM, 160_000),
     "ngram": _ModelTraits(2.0, 2000.0, 24_000, passes=15),
 }
 _ANY_OTHER_MODEL = _ModelTraits(0.3, 6.0, 48_000, is_linear=False)
@@ -84,7 +86,7 @@ def _thesis(data: FederatedData, options: PlanOptions, settings: Settings) -> De
 def _best(data: FederatedData, options: PlanOptions, settings: Settings) -> Defaults:
     options, settings = _thesis(data, options, settings)
     settings = settings.with_defaults(
-        model="edges" if data.is_image and data.preprocessing is None else "linear",
+        model=_best_model(data),
         batch_size=512,
         eval_every=5,
         server_optimizer="momentum",
@@ -113,6 +115,13 @@ def _best(data: FederatedData, options: PlanOptions, settings: Settings) -> Defa
         options = options.with_defaults(clip=1.0)
         settings = settings.with_defaults(local_steps=one_step)
     return _best_for_clients(len(data.train), traits, options, settings), settings
+
+
+def _best_model(data: FederatedData) -> str:
+    if not data.is_image or data.preprocessing is not None:
+        return "linear"
+    has_both_letter_cases = data.classes == CHARACTERS and len(data.shape) == 2
+    return "edges-moments" if has_both_letter_cases else "edges"
 
 
 def _best_for_clients(
@@ -200,7 +209,7 @@ def _traits(data: FederatedData, settings: Settings) -> _ModelTraits:
 
 def _curvature(data: FederatedData, settings: Settings) -> float:
     """An input's usual squared norm, with the bias. The loss curves at most twice as much."""
-    if settings.model == "edges":
+    if settings.model in ("edges", "edges-moments"):
         return FEATURE_NORM**2 + 1
     components = data.preprocessing.components if data.preprocessing else None
     return (math.prod(data.shape) if components is None else components.shape[1]) + 1

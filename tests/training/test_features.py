@@ -93,3 +93,20 @@ def test_the_saved_model_takes_raw_images_without_tffdp(train, digits, tmp_path)
     accuracy = np.mean(np.load(tmp_path / "logits.npy").argmax(axis=1) == y)
     assert accuracy == pytest.approx(tffdp.load_run(run.path).record["test_acc"])
     assert accuracy > 0.7
+
+
+def test_moments_tell_a_small_letter_from_its_capital():
+    small, capital = (drawn((14 - r, 14), (14, 14 - r), (14 + r, 14), (14, 14 + r)) for r in (3, 6))
+    blank = np.zeros((28, 28))
+    plain = edge_features((28, 28))(np.float32([small, capital])).numpy() / FEATURE_NORM
+    both = edge_features((28, 28), with_moments=True)(np.float32([small, capital, blank])).numpy()
+    np.testing.assert_allclose(np.linalg.norm(both, axis=1), FEATURE_NORM, rtol=1e-5)
+    edges, bins = both[:2, :588], both[:2, 588:].reshape(2, 6, 7)
+    np.testing.assert_allclose(edges / np.linalg.norm(edges, axis=1)[:, None], plain, atol=1e-5)
+    of_small, of_capital = bins.argmax(axis=-1)
+    assert (of_small[:3] < of_capital[:3]).all()  # height, width and mass
+
+
+def test_moments_need_grey_images():
+    with pytest.raises(UsageError, match="needs grey images"):
+        edge_features((32, 32, 3), with_moments=True)

@@ -239,7 +239,7 @@ def test_it_declines_what_padding_would_change(job_of, clients, options):
 
 
 @exhaustive
-@pytest.mark.parametrize("name", ["mlp", "cnn-small", "edges"])
+@pytest.mark.parametrize("name", ["mlp", "cnn-small", "edges", "edges-moments"])
 def test_a_whole_run_says_its_device_and_matches_the_cpus(train, digits, name):
     options = {"model": name, "noise": 0.5, "cohort": 10, "rounds": 3, "client_lr": 0.1}
     here, on_cpu = (train(digits, device=device, **options) for device in (DEVICE, "cpu"))

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import tffdp
+from tffdp import recipes
+from tffdp.data.pool import CHARACTERS
 from tffdp.errors import UsageError
 from tffdp.experiment import Request, resolve
 
@@ -156,3 +158,36 @@ def test_the_tff_engine_agrees_with_the_fast_one(path_of):
     fast, tff = (path_of(data, engine=engine, **options) for engine in ("fast", "tff"))
     assert np.abs(fast[-1] - fast[0]).max() > 0.01
     np.testing.assert_allclose(tff, fast, atol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def letters(digits):
+    """Digits, under the names of FEMNIST's 62 classes."""
+    return dataclasses.replace(digits, classes=CHARACTERS)
+
+
+def test_only_letters_of_both_cases_get_the_moments(letters, digits):
+    assert (best(letters, epsilon=3)[1], best(digits, epsilon=3)[1]) == ("edges-moments", "edges")
+
+
+def test_a_stored_run_keeps_the_model_that_best_gave_it(letters, tmp_path, monkeypatch):
+    def stop(round_number, model):
+        if round_number == 2:
+            raise KeyboardInterrupt
+
+    call = {"recipe": "best", "epsilon": 8, "rounds": 3, "seed": 0, "progress": False}
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(recipes, "_best_model", lambda data: "edges")
+        whole = tffdp.train(letters, root=tmp_path / "whole", **call)
+        with pytest.raises(KeyboardInterrupt):
+            tffdp.train(letters, out=tmp_path / "cut", callback=stop, **call)
+
+    assert tffdp.train(letters, root=tmp_path / "whole", **call).path == whole.path
+    resumed = tffdp.train(letters, out=tmp_path / "cut", **call)
+    assert (resumed.record["model"], resumed.test_loss) == ("edges", whole.test_loss)
+
+    asked_for = tffdp.train(letters, root=tmp_path / "new", model="edges", **call)
+    new = tffdp.train(letters, root=tmp_path / "new", **call)
+    assert new.path != asked_for.path and new.record["model"] == "edges-moments"
+    x, y = letters.test[0]
+    assert np.mean(new.predict(x) == np.array(CHARACTERS)[y]) == pytest.approx(new.test_acc)

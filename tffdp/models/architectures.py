@@ -78,6 +78,7 @@ ARCHITECTURES: dict[str, Callable[[tuple[int, ...]], Layers]] = {
     "linear": lambda shape: [layers.Flatten(), layers.UnitNormalization()],
     "hidden": lambda shape: [layers.Flatten(), layers.UnitNormalization(), *_dense(200)],
     "edges": lambda shape: [edge_features(shape)],
+    "edges-moments": lambda shape: [edge_features(shape, with_moments=True)],
     "cnn": _cnn,
     "cnn-cifar": _cnn_cifar,
     "cnn-small": _cnn_small,

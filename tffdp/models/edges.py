@@ -1,4 +1,4 @@
-"""Fixed image features: which way the edges run in each part of the picture.
+"""Fixed image features: which way the edges run in each part of the picture, and the ink's size.
 
 Nothing here is learned or fitted, so the features cost no ε. Only built-in layers and operations
 are used, so that a saved model loads without tffdp.
@@ -17,19 +17,39 @@ _SIDE = 28  # every image is resampled to this many pixels a side
 _SPREAD = 0.23 * _SIDE  # the standard deviation of the ink, once upright
 _DIRECTIONS = 12
 _LEAST_COSINE = 0.85  # an edge counts toward the directions within about 30° of its own
+# The first and last bin of each moment, in pixels. They span handwriting that was never resized.
+_BINNED = {
+    "log height": (0.3, 1.55),  # of the ink's standard deviation, as is the width
+    "log width": (-0.4, 1.4),
+    "log mass": (2.2, 4.2),
+    "centre y": (-1.8, 1.8),
+    "centre x": (-1.8, 1.4),
+    "slant": (-0.9, 0.6),
+}
+_BINS = 7
+_MOMENT_NORM = 0.21  # of each moment's bins, beside 1 for all the edges
 
 
-def edge_features(shape: tuple[int, ...]) -> keras.Model:
-    """A frozen model from one image to 588 numbers, and 16 more for each channel of colour."""
+def edge_features(shape: tuple[int, ...], *, with_moments: bool = False) -> keras.Model:
+    """A frozen model from one image to 588 numbers, and 16 more for each channel of colour.
+
+    `with_moments` adds 42 for the size, place and slant that the edges were freed of. Only those
+    tell a small letter such as c or o from its capital.
+    """
     if len(shape) < 2:
         raise UsageError("The model edges needs images. For flat inputs, use linear.")
     channels = math.prod(shape[2:])
+    if with_moments and channels > 1:
+        raise UsageError("The model edges-moments needs grey images. For colour, use edges.")
     raw = keras.Input(shape)
     image = layers.Reshape((*shape[:2], channels))(raw)
     if shape[:2] != (_SIDE, _SIDE):
         image = layers.Resizing(_SIDE, _SIDE, antialias=True)(image)
     if channels == 1:
-        features = _edges(_upright(image))
+        upright, moments = _upright(image)
+        features = _edges(upright)
+        if with_moments:
+            features = _unit(ops.concatenate([features, _MOMENT_NORM * _soft_bins(moments)], -1))
     else:  # a photograph has no plain background, so its moments say little
         colours = _unit(_pooled(image - 0.5, stride=7))
         grey = ops.mean(image, axis=-1, keepdims=True)
@@ -37,8 +57,8 @@ def edge_features(shape: tuple[int, ...]) -> keras.Model:
     return keras.Model(raw, FEATURE_NORM * features, name="tffdp_features", trainable=False)
 
 
-def _upright(image: KerasTensor) -> KerasTensor:
-    """Centres the ink, removes its slant and evens out its size, by the image's own moments."""
+def _upright(image: KerasTensor) -> tuple[KerasTensor, KerasTensor]:
+    """The image with its ink centred, unslanted and of even size; and the moments in `_BINNED`."""
     corners = image[:, :: _SIDE - 1, :: _SIDE - 1]
     image = image - ops.mean(corners, axis=(1, 2), keepdims=True)  # the background becomes 0
     middle = (_SIDE - 1) / 2
@@ -59,7 +79,18 @@ def _upright(image: KerasTensor) -> KerasTensor:
     source_x = [step_x, shear, mean_x + middle * (1 - step_x - shear)]
     source_y = [zero, step_y, mean_y + middle * (1 - step_y)]
     transform = ops.concatenate([*source_x, *source_y, zero, zero], axis=1)
-    return ops.image.affine_transform(image, transform)
+    sizes = [ops.log(variance_y) / 2, ops.log(variance_x) / 2, ops.log(sums[:, :1] + 1e-6)]
+    moments = ops.concatenate([*sizes, mean_y, mean_x, slant], axis=1)
+    return ops.image.affine_transform(image, transform), moments
+
+
+def _soft_bins(moments: KerasTensor) -> KerasTensor:
+    """A bell over each moment's bins, so that a linear layer can favour any range of it."""
+    low, high = np.array(list(_BINNED.values()), np.float32).T
+    place = (_BINS - 1) * ops.clip((moments - low) / (high - low), 0, 1)
+    bells = ops.exp(-0.5 * ops.square(place[:, :, None] - np.arange(_BINS, dtype=np.float32)))
+    centred = bells - ops.mean(bells, axis=-1, keepdims=True)
+    return layers.Flatten()(layers.UnitNormalization()(centred))
 
 
 def _edges(grey: KerasTensor) -> KerasTensor:

@@ -32,7 +32,7 @@ def computed_once(
 ) -> tuple[keras.Model, FederatedData]:
     """The part of a model from `building.build` that trains, and the data as that part sees it."""
     data, settings = experiment.data, experiment.settings
-    is_ours = isinstance(settings.model, str)  # the one such model with frozen layers is `edges`
+    is_ours = isinstance(settings.model, str)  # such frozen layers are those of edges.py
     if not (parts := _split(model, data, is_ours=is_ours)):
         return model, data
     stage, rest = parts

@@ -1,7 +1,7 @@
 """Finding the folder for a call, and the stored run that the call stands for, if there is one.
 
-A stored run keeps the recipe and the split that it recorded, though a new run of the same call
-might get others.
+A stored run keeps the recipe, the model and the split that it recorded, though a new run of the
+same call might get others.
 """
 
 from __future__ import annotations
@@ -92,7 +92,7 @@ def under_root(matcher: Matcher, root: Path, *, overwrite: bool = False) -> Plac
         found = _for_a_plain_call(found, matcher.new[0].settings.recipe)
     if found and overwrite:  # a run that stayed beside the new one would be found again
         recipe = found[0].experiment.settings.recipe
-        again = Matcher(matcher.request.with_recipe(recipe))
+        again = Matcher(matcher.request.assuming(recipe=recipe))
         return Place(found[0].path, *again.new, request=again.request)
     if found:
         return found[0]
@@ -143,10 +143,12 @@ class Matcher:
         return None if place.identity.differences_from(stored.record) else place
 
     def as_stored(self, stored: Run) -> tuple[Experiment, Identity]:
-        """The request under the recipe and the split of a stored run, where it leaves them open."""
+        """The request with a stored run's recipe, model and split, where it leaves them open."""
         request = self.request
         if request.is_plain and stored.record.get("recipe") in RECIPES:
-            request = request.with_recipe(stored.record["recipe"])
+            request = request.assuming(recipe=stored.record["recipe"])
+        if _got_edges_by_default(stored.record):  # for letters, `best` now has another model
+            request = request.assuming(model="edges")
         data = self._data_of(stored)
         if data is not None and data is not request.data:
             plan = request.plan
@@ -163,11 +165,16 @@ class Matcher:
         return old if old is not None and fingerprint == old.fingerprint else None
 
     def _resolved(self, request: Request) -> tuple[Experiment, Identity]:
-        key = (request.data, request.plan, request.is_plain, request.settings.recipe)
+        key = (request.data, request.plan, request.settings.given, request.settings.recipe)
         if key not in self._readings:
             experiment = resolve(request)
             self._readings[key] = experiment, identify(experiment)
         return self._readings[key]
+
+
+def _got_edges_by_default(record: Record) -> bool:
+    is_of_best = (record.get("recipe"), record.get("model")) == ("best", "edges")
+    return is_of_best and "model" not in (record.get("given") or ())
 
 
 def _is_same_but_for_sizes(given: Plan, stored: Plan) -> bool:

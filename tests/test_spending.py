@@ -9,7 +9,8 @@ from tffdp.tools.studies import spending
 @pytest.mark.exhaustive
 def test_each_method_is_tuned_and_paired_with_flat(tmp_path, monkeypatch):
     methods = ["flat", "cosine 3", "plateau", "tree"]
-    monkeypatch.setattr(spending, "METHODS", {name: spending.METHODS[name] for name in methods})
+    every = spending.methods(spending.SCALES["quick"])
+    monkeypatch.setattr(spending, "methods", lambda scale: {name: every[name] for name in methods})
     report = tffdp.reproduce("spending", data="digits", scale="quick", out=tmp_path)
     table = pd.read_csv(tmp_path / "table.csv").set_index("way")
     assert table.index.tolist() == methods and table.epsilon_spent.between(2.999, 3).all()
@@ -23,7 +24,7 @@ def test_each_method_is_tuned_and_paired_with_flat(tmp_path, monkeypatch):
     assert tried[rate] >= max(tried[rate / 2], tried[rate * 2])
 
     listed = pd.read_csv(tmp_path / "runs" / "runs.csv")
-    tree, flat = (listed.test_acc[listed.case.str.endswith(way)] for way in ("tree", "flat"))
+    tree, flat = (listed.test_acc[listed.case.str.contains(way)] for way in ("tree", "flat"))
     low, high = stats.ttest_rel(100 * tree, 100 * flat).confidence_interval()
     gain, margin = table.loc["tree", ["gain", "margin"]]
     assert (gain - margin, gain + margin) == pytest.approx((low, high), abs=1e-3)
@@ -43,3 +44,14 @@ def test_gains_are_paired_by_seed():
     low, high = stats.ttest_rel(tree, flat).confidence_interval()
     assert (row.gain - row.margin, row.gain + row.margin) == pytest.approx((100 * low, 100 * high))
     assert (row.seeds, row.epsilon_spent, row.conditions) == (3, 3, "why")
+
+
+@pytest.mark.parametrize(("cohort", "expected"), [(95, 91), (304, 304), (5, 30)])
+def test_a_cyclic_cohort_wastes_no_participation(cohort, expected):
+    assert spending.cohort_for_cycle(3045, cohort, rounds=100) == expected
+
+    def epsilon(cohort):
+        plan = {"noise_multiplier": 5, "rounds": 100, "sampler": "cyclic"}
+        return tffdp.Plan(clients=3045, cohort=cohort, **plan).epsilon()
+
+    assert epsilon(expected - 1) == epsilon(expected) < epsilon(expected + 1)

@@ -11,7 +11,7 @@ import pytest
 import tffdp
 from tffdp.cli import main
 from tffdp.privacy.display import format_epsilon
-from tffdp.tools.studies import client_level, cross_silo, report, running, schedules
+from tffdp.tools.studies import client_level, cross_silo, report, running, scaffold, schedules
 from tffdp.tools.studies.baselines import low_pass
 from tffdp.tools.studies.scaffold import paper_bound
 from tffdp.tools.studies.schedules import PUBLISHED
@@ -211,3 +211,30 @@ def test_the_low_pass_filter_keeps_what_is_smooth_and_drops_most_noise(shape):
     kernel, same = low_pass([noise, bias], shape=shape, keep=9)
     assert kernel.var() == pytest.approx(81 / (shape[0] * shape[1]), rel=0.05)
     assert same is bias
+
+
+def test_the_grid_of_rates_widens_until_the_best_is_inside(tmp_path):
+    scale = scaffold.SCALES["quick"]._replace(rates=(0.003,), tuning=(1, 25, 1))
+    options = {"clients": 5, "examples_per_client": 250, "partition": "iid"}
+    problem = scaffold.Problem("logistic", "iid", "linear", 1, True, "digits", options)
+    data = tffdp.load("digits", **options, unit="example", val_fraction=0)
+    rates = dict.fromkeys(scaffold.ALGORITHMS, 1.0)
+    request = scaffold.requests(problem, data, scale, rates)["tuning"]
+    sweep, chosen = scaffold.tune(tmp_path, problem, request, scale)
+    for name, rate in chosen.items():
+        tried = sweep.runs[sweep.runs.case.str.startswith(name)].set_index("case").val_loss
+        assert tried.idxmin() == f"{name}, K=1, rate={rate:g}"
+        assert rate > 0.01 and 0 < tried.argmin() < len(tried) - 1
+
+
+def test_the_main_scale_has_the_papers_own_work():
+    silos = cross_silo.request("images", "digits", cross_silo.SCALES["main"])
+    paper = cross_silo.request("images", "digits", cross_silo.SCALES["paper"])
+    by_name = {case["name"]: case | {"data": None} for case in paper["cases"]}
+    assert all(case | {"data": None} == by_name[case["name"]] for case in silos["cases"])
+    assert [case.get("model") for case in silos["cases"]] == ["cnn", "cnn", "cnn", None]
+
+    sweeps = client_level.requests("digits", client_level.SCALES["main"], "fast")
+    for clients, rounds in {100: 11, 1000: 54}.items():
+        case = sweeps[f"k{clients}"]["cases"][0]
+        assert (case["rounds"], case["local_steps"], case["batch_size"]) == (rounds, 40, 60)

@@ -14,7 +14,7 @@ from tffdp.errors import TrainingWarning, UsageError, one_of
 from tffdp.paths import typed_path
 
 STUDIES = ("schedules", "client-level", "scaffold", "cross-silo", "baselines", "spending")
-SCALES = ("quick", "standard", "paper")
+SCALES = ("quick", "standard", "main", "paper")
 _EXAMPLE_LEVEL = ("scaffold", "cross-silo", "baselines")
 _PLOT_LINK = re.compile(r"^!\[.*\]\((.+)\)$", re.MULTILINE)
 
@@ -55,8 +55,9 @@ def reproduce(
     Args:
         study: One of `STUDIES`. docs/studies.md describes them.
         data: Takes the place of the study's main data set.
-        scale: "quick" takes about a minute. "paper" has the published settings, which may take
-            days, and prints an estimate first.
+        scale: "quick" takes about a minute, and "standard" some minutes. "main" has the paper's
+            main runs at its own settings, and takes hours on a CPU. "paper" has every run with
+            more seeds, and takes days. Those two print an estimate first.
         engine: "tff" runs the studies of client-level privacy. The others refuse it.
     """
     study = one_of("study", study, STUDIES)

@@ -47,9 +47,18 @@ class Scale(NamedTuple):
     seeds: int
     folds: int = 5
     ablation_values: int = 4
+    stated_seeds: int = 0  # of the private run at the study's own settings
 
 
 _BRIEF = SGD | {"rounds": 3, "batch_size": 256, "local_steps": 20, "client_lr": 0.1}
+_STANDARD = Scale(
+    model="mlp-512",
+    centralised=SGD | {"rounds": 6, "batch_size": 128, "client_lr": 0.03, "server_decay": 0.8},
+    federated=SGD | {"rounds": 7, "batch_size": 128, "client_lr": 0.08},
+    private=TUNED,
+    ablated=ONE_STEP | {"rounds": 50, "batch_size": 128, "client_lr": 0.6},
+    seeds=2,
+)
 SCALES = {
     "quick": Scale(
         model="logistic",
@@ -61,15 +70,11 @@ SCALES = {
         folds=2,
         ablation_values=2,
     ),
-    "standard": Scale(
-        model="mlp-512",
-        centralised=SGD | {"rounds": 6, "batch_size": 128, "client_lr": 0.03, "server_decay": 0.8},
-        federated=SGD | {"rounds": 7, "batch_size": 128, "client_lr": 0.08},
-        private=TUNED,
-        ablated=ONE_STEP | {"rounds": 50, "batch_size": 128, "client_lr": 0.6},
-        seeds=2,
+    "standard": _STANDARD,
+    "main": _STANDARD._replace(stated_seeds=1),
+    "paper": Scale(
+        "mlp-512", PAPER | {"local_epochs": 1}, PAPER, TUNED, PAPER, seeds=3, stated_seeds=3
     ),
-    "paper": Scale("mlp-512", PAPER | {"local_epochs": 1}, PAPER, TUNED, PAPER, seeds=3),
 }
 
 
@@ -115,6 +120,9 @@ def requests(source: str, data: tffdp.FederatedData, scale: Scale) -> dict[str, 
         "costs": tested | {"cases": three, "stop_after": 1, "diagnostics": True, "seed": 0},
         "folds": ablated | {"folds": scale.folds},
     }
+    if scale.stated_seeds:
+        stated = PAPER | PRIVATE | {"name": "stated settings", "eval_every": 5}
+        found["stated"] = tested | {"cases": [stated], "seeds": range(scale.stated_seeds)}
     for name, values in ABLATIONS.items():
         grid = {name: values[: scale.ablation_values]}
         found[f"ablations/{name}"] = ablated | {name: None, "grid": grid, "val_fraction": 0}
@@ -131,7 +139,8 @@ def run(out: Path, source: str, scale_name: str, engine: str) -> str:
     ablations = {name: sweeps[f"ablations/{name}"].runs for name in ABLATIONS}
 
     about = f"{data.name}, {scale.model}"
-    logs = report.logs(iid)
+    on_iid = [sweeps[name] for name in ("iid", "stated") if name in sweeps]
+    logs = pd.concat(map(report.logs, on_iid), ignore_index=True)
     logs["progress"] = 100 * logs["round"] / logs.groupby("case")["round"].transform("max")
     x = ("progress", "Per cent of the run")
     curves = report.curves(logs, report.TEST_SCORES, x=x, title=f"{about}, IID; best uses edges")
@@ -142,11 +151,11 @@ def run(out: Path, source: str, scale_name: str, engine: str) -> str:
         f"Five clients train `{scale.model}`; the recipe `best` trains `edges`. ε protects one "
         f"example, at δ = 1e-5. {report.HOW_TO_READ}",
         "## Accuracy",
-        _accuracy_table(iid.runs, sweeps["dirichlet"].runs),
+        _accuracy_table(pd.concat(sweep.runs for sweep in on_iid), sweeps["dirichlet"].runs),
         f"The published private figure is a claim, at ε = {EPSILON}: its code adds no noise. Its "
         f"settings cost ε = {_paper_epsilon(12_000)} with 12,000 examples a client, and "
-        f"{_paper_epsilon(9600)} with 9,600. Our private run has settings of its own, and "
-        "smooths the first layer's noised updates.",
+        f"{_paper_epsilon(9600)} with 9,600. The run `private` has settings of our own, "
+        "and smooths the first layer's noised updates.",
         report.saved(curves, out, "accuracy"),
         report.saved(_confusion_matrices(out, iid, data), out, "confusion"),
         "## Time and bytes",
@@ -231,15 +240,14 @@ def _bars(ablations: Mapping[str, pd.DataFrame], title: str) -> Figure:
 
 def _confusion_matrices(out: Path, sweep: tffdp.Sweep, data: tffdp.FederatedData) -> Figure:
     """Writes the test confusion matrix of each published run's first seed, and draws them."""
-    import keras
-
     inputs, labels = data.test[0]
     cases = report.by_case(sweep.runs)
     matrices = {}
     for name in PUBLISHED:
-        model = keras.saving.load_model(report.first_run(sweep, cases[name]).model_path)
-        predicted = model.predict(inputs, batch_size=1024, verbose=0).argmax(axis=1)
-        matrices[name] = confusion_matrix(labels, predicted, labels=range(len(data.classes)))
+        predicted = report.first_run(sweep, cases[name]).predict(inputs, data=data)
+        matrices[name] = confusion_matrix(
+            np.take(data.classes, labels), predicted, labels=data.classes
+        )
         table = pd.DataFrame(matrices[name], data.classes, data.classes).reset_index(names="")
         (out / f"confusion_{name}.csv").write_text(as_csv(table), encoding="utf-8")
     return _draw_confusion(matrices, data)

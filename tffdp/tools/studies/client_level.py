@@ -45,11 +45,14 @@ class Scale(NamedTuple):
     max_examples: int  # processed in a run at the paper's settings: its batches are cut to fit
     seeds: tuple[int, int, int]  # for each number of clients
     clients_alone: int
+    # If given, only these numbers of clients get the paper's settings, and none of those is cut.
+    as_published_for: tuple[int, ...] = ()
 
 
 SCALES = {
     "quick": Scale("logistic", 20, 2000, 40_000, (1, 1, 1), 3),
     "standard": Scale("mlp-600", 600, 13_200, 400_000, (3, 2, 1), 10),
+    "main": Scale("mlp-600", 600, 13_200, 10**12, (3, 2, 1), 10, as_published_for=(100, 1000)),
     "paper": Scale("mlp-600", 600, 10**9, 10**12, (3, 3, 3), 100),
 }
 
@@ -78,9 +81,10 @@ def requests(source: str, scale: Scale, engine: str) -> dict[str, Keywords]:
 
     hundred = found["k100"]
     private = hundred["cases"][0]
-    plain = _as_published(PUBLISHED_WITHOUT_PRIVACY, scale) | {"name": "no privacy"} | NO_PRIVACY
-    seeds_of_all = range(min(scale.seeds))
-    found["no-privacy"] = hundred | {"cases": [plain], "seeds": seeds_of_all, "eval_every": 10}
+    if not scale.as_published_for:
+        plain = _as_published(PUBLISHED_WITHOUT_PRIVACY, scale) | {"name": "no privacy"}
+        runs = {"cases": [plain | NO_PRIVACY], "seeds": range(min(scale.seeds)), "eval_every": 10}
+        found["no-privacy"] = hundred | runs
 
     cohorts = np.linspace(25, 75, private["rounds"]).round()
     constant = private | {"name": "constant", "cohort": 50}
@@ -113,6 +117,8 @@ def _private_cases(clients: int, scale: Scale) -> list[Keywords]:
     # The recipe would take 40 updates from each client, each at a quarter of the cost.
     if 10 * clients > scale.max_updates:
         best |= {"cohort": min(clients, 800), "rounds": 4 * scale.max_updates // 800}
+    if scale.as_published_for and clients not in scale.as_published_for:
+        return [tuned, best]
     return [published, tuned, best]
 
 
@@ -131,7 +137,8 @@ def run(out: Path, source: str, scale_name: str, engine: str) -> str:
     scale = SCALES[scale_name]
     asked = requests(source, scale, engine)
     sweeps = running.run_all(out, asked, scale_name)
-    populations = [sweeps[name] for name in ("no-privacy", "k100", "k1000", "k10000")]
+    names = ("no-privacy", "k100", "k1000", "k10000")
+    populations = [sweeps[name] for name in names if name in sweeps]
     alone = sweeps["alone"].runs.test_acc
 
     name = asked["k100"]["data"].name
@@ -156,7 +163,8 @@ def run(out: Path, source: str, scale_name: str, engine: str) -> str:
     }
     update_plot = report.curves(report.logs(sweeps["updates"]), diagnostics, title=title)
 
-    cuts = "" if scale_name == "paper" else ", and at this scale less work for each client"
+    is_cut = scale_name in ("quick", "standard")
+    cuts = ", and at this scale less work for each client" if is_cut else ""
     return report.document(
         f"# Client-level privacy on {escape_markdown(name)} ({scale_name} scale)",
         report.stand_in_notice(name, DATA, "MNIST"),

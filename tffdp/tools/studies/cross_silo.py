@@ -26,6 +26,7 @@ PUBLISHED = {  # the accuracy of each of those runs, for each part of the study
 PUBLISHED_IMAGES = {"images": ("mnist", "MNIST"), "writers": ("emnist", "FEMNIST")}
 PAPER: Keywords = {"weighting": "size", "server_optimizer": "sgd", "client_lr": 0.01}
 STEP_FACTOR = 30  # times the paper's learning rate, in the run that explains its plateau
+PLATEAU, LONGER_STEP = "even split of 10", "even split of 10, longer step"
 
 
 class Scale(NamedTuple):
@@ -35,6 +36,8 @@ class Scale(NamedTuple):
     image_seeds: int
     table_seeds: int
     epsilons: tuple[int, ...] = (10, 50, 100)
+    parts: tuple[str, ...] = ("images", "writers", "acute-inflammations", "breast-cancer")
+    image_runs: tuple[str, ...] | None = None  # the only ones, if not all
 
 
 _IMAGES = {"model": "cnn", "batch_size": 128}
@@ -54,6 +57,15 @@ SCALES = {
         tables=_TABLES | {"local_epochs": 1, "client_lr": 0.1},
         image_seeds=1,
         table_seeds=2,
+    ),
+    "main": Scale(
+        rounds=30,
+        images=_IMAGES,
+        tables=_TABLES,
+        image_seeds=1,
+        table_seeds=3,
+        parts=("images", "acute-inflammations"),
+        image_runs=("clients=10", PLATEAU, LONGER_STEP, "recipe best"),
     ),
     "paper": Scale(rounds=30, images=_IMAGES, tables=_TABLES, image_seeds=3, table_seeds=3),
 }
@@ -96,11 +108,13 @@ def request(part: str, source: Source, scale: Scale) -> Keywords:
     if part == "images":
         longer_step = {"client_lr": STEP_FACTOR * settings["client_lr"]}
         cases["clipped, no noise"] = private | {"noise": 0}
-        cases["even split of 10, longer step"] = cases["even split of 10"] | longer_step
+        cases[LONGER_STEP] = cases[PLATEAU] | longer_step
     if not ten.is_image:
         cases["whole run at 0.1"] = private | {"epsilon": 0.1}
     best = {"data": ten, "recipe": "best", "epsilon": 10, "accountant": "rdp"}
     cases["recipe best"] = guarantee | best | {"rounds": scale.rounds}
+    if ten.is_image and scale.image_runs:
+        cases = {name: cases[name] for name in scale.image_runs}
     return {
         "cases": [case | {"name": name} for name, case in cases.items()],
         "seeds": range(scale.image_seeds if ten.is_image else scale.table_seeds),
@@ -109,15 +123,16 @@ def request(part: str, source: Source, scale: Scale) -> Keywords:
     }
 
 
+def _source_of(part: str, images: Source, scale_name: str) -> Source | None:
+    if part == "writers":
+        emnist = "emnist" if scale_name == "paper" else None
+        femnist_sample = files.find("femnist", "emnist_subset300.sqlite.lzma")
+        return running.first_available(emnist, femnist_sample, "mnist-writers")
+    return images if part == "images" else running.first_available(part)
+
+
 def run(out: Path, source: str, scale_name: str, engine: str) -> str:
-    emnist = "emnist" if scale_name == "paper" else None
-    femnist_sample = files.find("femnist", "emnist_subset300.sqlite.lzma")
-    sources = {
-        "images": source,
-        "writers": running.first_available(emnist, femnist_sample, "mnist-writers"),
-        "acute-inflammations": running.first_available("acute-inflammations"),
-        "breast-cancer": "breast-cancer",
-    }
+    scale = SCALES[scale_name]
     paragraphs = [
         f"# Privacy for each record, in 1, 5 and 10 silos ({scale_name} scale)",
         report.HOW_TO_READ,
@@ -125,9 +140,9 @@ def run(out: Path, source: str, scale_name: str, engine: str) -> str:
         "share of ε, which costs far less than its label. Calibrating the whole run spends it all.",
     ]
     requests = {}
-    for part, found in sources.items():
-        if found:
-            requests[part] = request(part, found, SCALES[scale_name])
+    for part in scale.parts:
+        if found := _source_of(part, source, scale_name):
+            requests[part] = request(part, found, scale)
         else:
             paragraphs.append(f"**Not run: no data for {part} could be had.**")
     for part, sweep in running.run_all(out, requests, scale_name).items():
@@ -165,12 +180,12 @@ def _section(out: Path, part: str, sweep: tffdp.Sweep) -> Iterator[str]:
 
 
 def _plateau(cases: dict[str, pd.DataFrame]) -> str:
-    base = cases["even split of 10"].test_acc.mean()
-    by_noise = cases["clipped, no noise"].test_acc.mean() - base
-    by_step = cases["even split of 10, longer step"].test_acc.mean() - base
-    cause = "step size" if by_step > by_noise else "noise"
-    return (
-        f"The plateau: from the even split of 10, removing all noise changes the accuracy by "
-        f"{by_noise:+.4f}. A step {STEP_FACTOR} times as long, at the same ε, changes it by "
-        f"{by_step:+.4f}. So here the {cause} matters more."
+    base = cases[PLATEAU].test_acc.mean()
+    by_step = cases[LONGER_STEP].test_acc.mean() - base
+    text = (
+        f"The plateau: from the {PLATEAU}, a step {STEP_FACTOR} times as long changes the accuracy "
+        f"by {by_step:+.4f}, at the same ε."
     )
+    if (without_noise := cases.get("clipped, no noise")) is not None:
+        text += f" Removing all noise changes it by {without_noise.test_acc.mean() - base:+.4f}."
+    return text

@@ -15,6 +15,7 @@ import numpy as np
 
 import tffdp
 from tffdp.analysis.tables import as_csv
+from tffdp.data.sources import DATABASE_SUFFIXES
 from tffdp.tools.sweeps import Sweep, cells, grid
 from tffdp.tools.sweeps.cells import Cell
 
@@ -23,6 +24,7 @@ Source = str | Path
 
 NO_PRIVACY: Keywords = {"noise": 0, "clip": "none"}
 _RUNS_FILE = "runs.csv"
+_LONG_SCALES = ("main", "paper")
 _AFFECT_SPEED = ("model", "unit", "engine", "batch_size", "client_momentum", "weight_decay")
 _TRIAL_SIZES = (1, 3, 10, 30)  # the most clients in a timed round, and the most steps of each
 _MIN_TRIAL_SECONDS = 0.5
@@ -35,6 +37,10 @@ def first_available(*sources: Source | None) -> Source | None:
             tffdp.load(source)
             return source
     return None
+
+
+def is_tff_database(source: Source) -> bool:
+    return Path(source).suffix.lower() in DATABASE_SUFFIXES
 
 
 def merge_clients(
@@ -60,7 +66,7 @@ def run_all(out: Path, requests: Mapping[str, Keywords], scale: str) -> dict[str
 def check_all(
     out: Path, requests: Mapping[str, Keywords], scale: str, *, drafts: Container[str] = ()
 ) -> None:
-    """Refuses bad settings and folders that hold other runs. At paper scale, estimates the time.
+    """Refuses bad settings and folders that hold other runs. At a long scale, estimates the time.
 
     `drafts` names the requests whose learning rates are still to be tuned. Their folders cannot be
     compared with them yet.
@@ -73,7 +79,7 @@ def check_all(
             left += [cell for cell in every if cell not in finished]
         elif not (out / name / _RUNS_FILE).exists():
             left += every
-    if left and scale == "paper":
+    if left and scale in _LONG_SCALES:
         print(
             f"{len(left):,} runs are left: about {_in_words(_estimate_seconds(left))} of training "
             "on this machine, plus evaluation. You can interrupt them, and resume later with the "

@@ -5,6 +5,7 @@ As in the paper, clients are called users, K is the number of local steps and η
 
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -40,6 +41,13 @@ _FAMILIES = {  # each one's model, and the name and title of its published data
     "hidden-pca": ("One hidden layer after PCA", ("mnist", "MNIST")),
     "hidden": ("One hidden layer", ("mnist", "MNIST")),
 }
+_IMAGE_PROBLEMS = {  # the users, the training records of each, the model and its PCA
+    "hidden-pca": (60, 800, "hidden", 60),
+    "logistic": (40, 2000, "linear", None),
+    "hidden": (60, 800, "hidden", None),
+}
+_PAPERS_STEPS = 50
+_RATES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)  # that tuning may reach
 _METRICS = {
     "test_acc": "Test accuracy",
     "gap": "log₁₀(F − F*)",
@@ -54,19 +62,62 @@ class Scale(NamedTuple):
     steps: tuple[int, ...]  # K
     evaluations: int
     seeds: int
-    synthetic_sets: int
-    image_families: int
-    rates: tuple[float, ...]  # η₀
-    tuning: tuple[int, int, int]  # folds, rounds and K
-    full_k_rounds: int  # of further runs at K = 50 and 100
+    rates: tuple[float, ...]  # the η₀ that tuning starts with
+    tuning: tuple[int, int, int]  # folds, rounds and K. One fold is a fifth of the records
     optimum_epochs: int
-    cnn: tuple[int, int]  # rounds and seeds
+    synthetic_sets: int = 3
+    image_families: tuple[str, ...] = ("hidden-pca", "logistic", "hidden")
+    similarities: tuple[float, ...] = (0.1,)
+    full_k_rounds: int = 0  # of further runs at K = 50 and 100
+    cnn: tuple[int, int] | None = None  # rounds and seeds
 
 
 SCALES = {
-    "quick": Scale(60, (1,), 3, 1, 1, 1, (1, 3), (2, 25, 1), 0, 1, (1, 1)),
-    "standard": Scale(120, (2,), 5, 3, 3, 2, (0.3, 1, 3), (5, 60, 1), 40, 10, (36, 2)),
-    "paper": Scale(400, (50, 100), 40, 3, 3, 3, (0.1, 0.3, 1, 3), (5, 400, 50), 0, 100, (2000, 3)),
+    "quick": Scale(
+        rounds=60,
+        steps=(1,),
+        evaluations=3,
+        seeds=1,
+        rates=(1, 3),
+        tuning=(2, 25, 1),
+        optimum_epochs=1,
+        synthetic_sets=1,
+        image_families=("hidden-pca",),
+        cnn=(1, 1),
+    ),
+    "standard": Scale(
+        rounds=120,
+        steps=(2,),
+        evaluations=5,
+        seeds=3,
+        rates=(0.3, 1, 3),
+        tuning=(5, 60, 1),
+        optimum_epochs=10,
+        image_families=("hidden-pca", "logistic"),
+        full_k_rounds=40,
+        cnn=(36, 2),
+    ),
+    "main": Scale(
+        rounds=400,
+        steps=(50,),
+        evaluations=20,
+        seeds=3,
+        rates=(0.3, 1),
+        tuning=(1, 400, 5),  # a round goes as far at any K, and gets the same noise
+        optimum_epochs=100,
+        image_families=("logistic",),
+    ),
+    "paper": Scale(
+        rounds=400,
+        steps=(50, 100),
+        evaluations=40,
+        seeds=3,
+        rates=(0.1, 0.3, 1, 3),
+        tuning=(5, 400, 50),
+        optimum_epochs=100,
+        similarities=(0, 0.1, 1),
+        cnn=(2000, 3),
+    ),
 }
 
 
@@ -98,30 +149,33 @@ class Result(NamedTuple):
         return frame.assign(gap=np.log10(gap.where(gap > 0)), split=self.problem.split)
 
 
-def problems(source: str, scale_name: str) -> Iterator[Problem]:
-    scale, is_paper = SCALES[scale_name], scale_name == "paper"
+def problems(source: str, scale: Scale) -> Iterator[Problem]:
+    has_papers_work = scale.steps[0] >= _PAPERS_STEPS
     for split in ("synthetic:5,5", "synthetic:1,1", "synthetic:0,0")[: scale.synthetic_sets]:
-        is_tuned = is_paper or split == "synthetic:5,5"
+        is_tuned = has_papers_work or split == "synthetic:5,5"
         yield Problem("synthetic", split, "logistic", 60, is_tuned, split, {})
-    characters = running.first_available("emnist-balanced") if is_paper else None
-    families = [  # the data, its users and the training records of each, the model and its PCA
-        ("hidden-pca", source, 60, 800, "hidden", 60),
-        ("logistic", characters or source, 40, 2000, "linear", None),
-        ("hidden", source, 60, 800, "hidden", None),
-    ]
-    for family, images, users, records, model, pca in families[: scale.image_families]:
-        records = min(records, len(tffdp.load(images, val_fraction=0).train.rows) // users)
-        for similarity in (0, 0.1, 1) if is_paper else (0.1,):
+    for family in scale.image_families:
+        users, records, model, pca = _IMAGE_PROBLEMS[family]
+        images: running.Source = source
+        reading: Keywords = {}
+        if family == "logistic" and has_papers_work:  # the paper's has letters as well as digits
+            if running.is_tff_database(source):
+                reading = {"only_digits": False}
+            else:
+                images = running.first_available("emnist-balanced") or source
+        available = len(tffdp.load(images, **reading, val_fraction=0).train.rows)
+        options = {"clients": users, "examples_per_client": min(records, available // users)}
+        for similarity in scale.similarities:
             split = f"similarity:{similarity}"
-            options = {"clients": users, "examples_per_client": records, "partition": split}
-            yield Problem(family, split, model, 30, True, images, options | {"pca": pca})
+            load_options = reading | options | {"partition": split, "pca": pca}
+            yield Problem(family, split, model, 30, True, images, load_options)
 
 
 def case(problem: Problem, name: str, rate: float, steps: int) -> Keywords:
     """Below K = 50, σ falls with √K, so that a round has the paper's noise."""
     sigma = problem.sigma
     if name != FEDSGD:
-        sigma *= math.sqrt(min(steps, 50) / 50)
+        sigma *= math.sqrt(min(steps, _PAPERS_STEPS) / _PAPERS_STEPS)
     return {
         "name": f"{name}, K={steps}, rate={rate:g}",
         "algorithm": ALGORITHMS.get(name, "fedavg"),
@@ -143,7 +197,7 @@ def requests(
 
     def comparison(rounds: int, steps: tuple[int, ...], seeds: int) -> Keywords:
         cases = [case(problem, name, rates[name], k) for k in steps for name in ALGORITHMS]
-        if steps[0] >= 50:
+        if steps[0] >= _PAPERS_STEPS:
             cases.append(case(problem, FEDSGD, rates[FEDAVG], round(1 / SAMPLING_RATE)))
         logged = {"diagnostics": True, "log_test": True, "eval_every": rounds // scale.evaluations}
         runs = {"data": data, "cases": cases, "rounds": rounds, "seeds": range(seeds)}
@@ -156,7 +210,8 @@ def requests(
     if problem.is_tuned:
         folds, rounds, steps = scale.tuning
         cases = [case(problem, name, rate, steps) for name in ALGORITHMS for rate in scale.rates]
-        tuning = {"cases": cases, "folds": folds, "rounds": rounds, "eval_every": rounds}
+        tuning: Keywords = {"cases": cases, "rounds": rounds, "eval_every": rounds}
+        tuning |= {"folds": folds} if folds > 1 else {"val_fraction": 0.2}
         found["tuning"] = private | tuning | {"data": problem.source, **problem.load_options}
         found["tuning"]["seed"] = 100
         best = {"recipe": "best", "epsilon": 0.3, "rounds": scale.rounds // 4, "seed": 0}
@@ -166,12 +221,32 @@ def requests(
     return found
 
 
+def tune(
+    folder: Path, problem: Problem, request: Keywords, scale: Scale
+) -> tuple[tffdp.Sweep, dict[str, float]]:
+    """Each algorithm's η₀ of least validation loss, on a grid that widens until it is inside."""
+    grids = {name: set(scale.rates) for name in ALGORITHMS}
+    while True:
+        tried = [(name, rate) for name, grid in grids.items() for rate in sorted(grid)]
+        cases = [case(problem, name, rate, scale.tuning[2]) for name, rate in tried]
+        with warnings.catch_warnings():  # of the wider grid, when a study is run again
+            warnings.filterwarnings("ignore", "The folder also holds runs")
+            sweep = running.run_one(folder, request | {"cases": cases})
+        losses = dict(zip(tried, sweep.table.val_loss.fillna(math.inf), strict=True))
+        best = {name: min((losses[name, rate], rate) for rate in grids[name])[1] for name in grids}
+        for name, rate in best.items():
+            place = _RATES.index(rate)
+            grids[name].update(_RATES[max(place - 1, 0) : place + 2])
+        if sum(map(len, grids.values())) == len(tried):
+            return sweep, best
+
+
 def run(out: Path, source: str, scale_name: str, engine: str) -> str:
     scale = SCALES[scale_name]
     results = []
     rates = dict.fromkeys(ALGORITHMS, 1.0)  # until they are tuned
     drafts = _cnn_request(scale_name)
-    for problem in problems(source, scale_name):
+    for problem in problems(source, scale):
         data = tffdp.load(problem.source, **problem.load_options, unit="example", val_fraction=0)
         results.append(Result(problem, data, {}))
         for name, request in requests(problem, data, scale, rates).items():
@@ -182,10 +257,7 @@ def run(out: Path, source: str, scale_name: str, engine: str) -> str:
     for problem, data, sweeps in results:
         if problem.is_tuned:
             folder = f"{problem.folder}/tuning"
-            sweeps["tuning"] = running.run_one(out / folder, drafts[folder])
-            losses = sweeps["tuning"].table.val_loss.fillna(math.inf).to_numpy()
-            for name, by_rate in zip(ALGORITHMS, np.split(losses, len(ALGORITHMS)), strict=True):
-                rates[name] = scale.rates[by_rate.argmin()]
+            sweeps["tuning"], rates = tune(out / folder, problem, drafts[folder], scale)
         for name, request in requests(problem, data, scale, rates).items():
             if name != "tuning":
                 sweeps[name] = running.run_one(out / problem.folder / name, request)
@@ -201,7 +273,7 @@ def run(out: Path, source: str, scale_name: str, engine: str) -> str:
     ]
     for _, family in itertools.groupby(results, lambda result: result.problem.family):
         paragraphs += _family_section(out, list(family)[::-1])
-    return report.document(*paragraphs, *_cnn_section(cnn))
+    return report.document(*paragraphs, *(_cnn_section(cnn) if scale.cnn else ()))
 
 
 def _cnn_request(scale_name: str) -> dict[str, Keywords]:
@@ -211,9 +283,10 @@ def _cnn_request(scale_name: str) -> dict[str, Keywords]:
         "standard": [sample, "cifar10"],
         "paper": ["cifar10", sample],
     }
-    if (source := running.first_available(*sources[scale_name])) is None:
+    length = SCALES[scale_name].cnn
+    if length is None or (source := running.first_available(*sources[scale_name])) is None:
         return {}
-    rounds, seeds = SCALES[scale_name].cnn
+    rounds, seeds = length
     return {"cnn": CNN | {"data": source, "rounds": rounds, "seeds": range(seeds)}}
 
 
@@ -267,15 +340,16 @@ def _family_section(out: Path, results: list[Result]) -> Iterator[str]:
     for problem, _, sweeps in results:
         if problem.is_tuned:
             runs = sweeps["tuning"].runs
+            held_out = f"{runs.fold.nunique()} folds" if "fold" in runs else "a fifth held out"
             yield (
-                f"Tuning on {problem.split}: {runs.fold.nunique()} folds of "
-                f"{runs.rounds_done.max():.0f} rounds. The rate η₀ of least loss is chosen."
+                f"Tuning on {problem.split}, with {held_out} and {runs.rounds_done.max():.0f} "
+                "rounds. The rate η₀ of least loss is chosen."
             )
             rows = [
                 [name, report.epsilon(folds), report.mean_and_std(folds.val_loss)]
                 for name, folds in report.by_case(runs).items()
             ]
-            yield report.table(["Run", "ε", "Validation loss, ± over folds"], rows, runs)
+            yield report.table(["Run", "ε", "Validation loss (± over any folds)"], rows, runs)
 
 
 def _comparison_table(results: list[Result], kind: str) -> str:

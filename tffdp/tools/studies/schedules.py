@@ -39,8 +39,7 @@ PUBLISHED = {
     "step5_high_to_low": Published(140, 0.7850, 0.7040, 2.411),
 }
 TFF_EDITION = Counts(3383, 341_873, 40_832)
-SEEDS = {"quick": 1, "standard": 3, "paper": 3}
-_DATABASE_SUFFIXES = (".sqlite", ".sqlite3", ".db", ".lzma", ".xz")
+SEEDS = {"quick": 1, "standard": 3, "main": 3, "paper": 3}
 _LEAF_WRITER_ID = re.compile(r"f\d{4}_\d{2}")
 
 
@@ -99,10 +98,16 @@ def run(out: Path, source: str, scale: str, engine: str) -> str:
     )
 
 
+def has_more_writers_than_tff(source: str) -> bool:
+    return (
+        running.is_tff_database(source)
+        and _counts(tffdp.load(source)).clients > TFF_EDITION.clients
+    )
+
+
 def as_many_writers_as_tff(source: str, available: tffdp.FederatedData) -> tffdp.FederatedData:
     """3,383 writers of a database that has more, tested on their own test images as in TFF."""
-    is_database = Path(source).suffix.lower() in _DATABASE_SUFFIXES
-    if not is_database or _counts(available).clients <= TFF_EDITION.clients:
+    if not has_more_writers_than_tff(source):
         return available
     data = tffdp.load(source, clients=TFF_EDITION.clients)
     # `load` pools the test images of every writer, so their writers are read from the source.

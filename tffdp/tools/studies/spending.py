@@ -4,6 +4,7 @@ import contextlib
 import io
 import itertools
 import json
+import math
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -19,26 +20,20 @@ from tffdp.analysis.tables import as_csv, escape_markdown, format_mean
 from tffdp.privacy.display import MARK
 from tffdp.tools.studies import report, running
 from tffdp.tools.studies.running import Keywords
+from tffdp.tools.studies.schedules import TFF_EDITION, has_more_writers_than_tff
 from tffdp.tools.sweeps.results import conditional_notes
 
 STAND_INS = ("mnist", "mnist-writers")
 DATA = " and ".join(STAND_INS)
 BASELINE = "flat"
-METHODS: dict[str, Keywords] = {
-    BASELINE: {},
-    **{
-        f"{schedule} {high}": {"schedule": f"{schedule}:1,{high}"}
-        for high in (1.6, 3)
-        for schedule in tffdp.SCHEDULES[1:]
-    },
-    "plateau": {"react": "plateau", "eval_every": 4},
+CYCLIC: dict[str, Keywords] = {  # the methods that take clients in a cyclic order
     "flat in turns": {"sampler": "cyclic"},
     "tree": {"mechanism": "tree"},
     "toeplitz": {"mechanism": "toeplitz"},
 }
 _SETTING = ["data", "recipe", "epsilon"]  # methods are compared where these are equal
 _COHORTS = {"thesis": (32, 25), "best": (10, 100)}  # one in so many clients, and at least so many
-_MAX_DOUBLINGS = 8
+_MAX_TUNING_STEPS = 8
 _MIN_DISCARDED_RATES = 2  # that tuning tries for each case
 
 
@@ -47,46 +42,77 @@ class Scale(NamedTuple):
     budgets: tuple[int, ...]
     recipes: tuple[str, ...]
     seeds: int
+    ranges: tuple[float, ...] = (1.6, 3)  # a schedule's highest noise over its lowest
+    rate_step: float = 2  # between the server rates that tuning tries
 
 
 SCALES = {
     "quick": Scale(5, (3,), ("thesis",), 2),
     "standard": Scale(40, (1, 3, 8), ("best", "thesis"), 5),
+    "main": Scale(100, (3,), ("best", "thesis"), 5, ranges=(1.6,), rate_step=math.sqrt(2)),
     "paper": Scale(100, (1, 3, 8), ("best", "thesis"), 10),
 }
 
 
+def methods(scale: Scale) -> dict[str, Keywords]:
+    schedules = {
+        f"{schedule} {high}": {"schedule": f"{schedule}:1,{high}"}
+        for high in scale.ranges
+        for schedule in tffdp.SCHEDULES[1:]
+    }
+    return {BASELINE: {}, **schedules, "plateau": {"react": "plateau", "eval_every": 4}, **CYCLIC}
+
+
+def cohort_for_cycle(clients: int, cohort: int, rounds: int) -> int:
+    """The cohort near `cohort` at which nearly all clients take part equally often.
+
+    Otherwise a few take part once more than the rest, and set the noise for all.
+    """
+    participations = max(round(rounds * cohort / clients), 1)
+    return max(participations * clients // rounds, 1)
+
+
 def run(out: Path, source: str, scale_name: str, engine: str) -> str:
-    rounds, budgets, recipes, seeds = SCALES[scale_name]
+    scale = SCALES[scale_name]
+    rounds, seeds = scale.rounds, scale.seeds
     # The Rényi filter of `plateau` needs RDP, so every method is accounted by it.
     fixed = {"rounds": rounds, "eval_every": rounds, "accountant": "rdp", "engine": engine}
-    loaded = {name: tffdp.load(name) for name in (STAND_INS if source == DATA else [source])}
+    writers = {"clients": TFF_EDITION.clients} if has_more_writers_than_tff(source) else {}
+    sources = STAND_INS if source == DATA else [source]
+    loaded = {name: tffdp.load(name, **writers) for name in sources}
+
     cases: dict[str, Keywords] = {}
-    methods = {}
-    for (name, data), recipe, epsilon in itertools.product(loaded.items(), recipes, budgets):
+    method_of = {}
+    for (name, data), recipe, epsilon in itertools.product(
+        loaded.items(), scale.recipes, scale.budgets
+    ):
         divisor, smallest = _COHORTS[recipe]
         cohort = min(max(len(data.train) // divisor, smallest), len(data.train))
         setting = {"data": name, "recipe": recipe, "epsilon": epsilon, "cohort": cohort}
-        for method, options in METHODS.items():
+        for method, options in methods(scale).items():
             label = f"{data.name} {recipe} {epsilon} {method}"
-            cases[label] = setting | options
-            methods[label] = method
+            case = setting | options
+            if method in CYCLIC:
+                case["cohort"] = cohort_for_cycle(len(data.train), cohort, rounds)
+                label += f" with {case['cohort']}"
+            cases[label], method_of[label] = case, method
     named = [{"name": label} | case for label, case in cases.items()]
-    draft = fixed | {"cases": named, "seeds": range(seeds + _MIN_DISCARDED_RATES)}
+    draft = fixed | writers | {"cases": named, "seeds": range(seeds + _MIN_DISCARDED_RATES)}
     running.check_all(out, {"runs": draft}, scale_name, drafts=["runs"])
 
     # In each setting the baseline comes first, and the other methods start from its rate.
     for label, case in tqdm(cases.items(), desc="tuning", mininterval=2):
         options = fixed | case | {"data": loaded[case["data"]], "root": out / "runs"}
-        if methods[label] == BASELINE:
-            case["server_lr"] = baseline_rate = _tuned_rate(1.0, options)
+        if method_of[label] == BASELINE:
+            case["server_lr"] = baseline_rate = _tuned_rate(1.0, scale.rate_step, options)
         else:
-            case["server_lr"] = _tuned_rate(baseline_rate, options)
+            case["server_lr"] = _tuned_rate(baseline_rate, scale.rate_step, options)
 
-    (out / "sweep.toml").write_text(_toml(fixed | {"seeds": [*range(seeds)]}, cases), "utf-8")
+    shared = fixed | writers | {"seeds": [*range(seeds)]}
+    (out / "sweep.toml").write_text(_toml(shared, cases), "utf-8")
     with warnings.catch_warnings(action="ignore"):  # that the folder holds the discarded rates
         runs = running.run_one(out / "runs", {"data": out / "sweep.toml"}).runs
-    table = paired_differences(runs.assign(way=runs.case.map(methods)))
+    table = paired_differences(runs.assign(way=runs.case.map(method_of)))
     (out / "table.csv").write_text(as_csv(table), encoding="utf-8")
 
     table["data"] = table.data.map({name: data.name for name, data in loaded.items()})
@@ -106,11 +132,12 @@ def run(out: Path, source: str, scale_name: str, engine: str) -> str:
     )
 
 
-def _tuned_rate(best: float, options: Keywords) -> float:
-    """Doubles or halves the server rate until it beats both neighbours on validation clients."""
+def _tuned_rate(best: float, step: float, options: Keywords) -> float:
+    """The power of `step`, from `best` on, that beats both its neighbours on validation clients."""
     scores: dict[float, float] = {}
-    for _ in range(_MAX_DOUBLINGS):
-        for rate in (best, best / 2, best * 2):
+    for _ in range(_MAX_TUNING_STEPS):
+        power = round(math.log(best, step))
+        for rate in (round(step**each, 10) for each in (power, power - 1, power + 1)):
             if rate not in scores:
                 with (
                     warnings.catch_warnings(action="ignore"),  # a rate that diverges simply loses

@@ -29,6 +29,7 @@ FEATURE_NORM = 4.0  # of the model `edges`: enough that the bias takes little of
 _PASSES = 40  # how often a client, or at example level an example, is used
 _MOST_ROUNDS = 200
 _LARGE_CLIENT = 1000  # from this size on, sampling a client's examples costs little ε
+_LEAST_CLIENTS_FOR_MOMENTS = 1000  # with a few hundred, noise takes away what they gain
 _MOST_CLIENTS_FOR_PLD = 10  # at example level, where each client has an account of its own
 
 
@@ -121,7 +122,8 @@ def _best_model(data: FederatedData) -> str:
     if not data.is_image or data.preprocessing is not None:
         return "linear"
     has_both_letter_cases = data.classes == CHARACTERS and len(data.shape) == 2
-    return "edges-moments" if has_both_letter_cases else "edges"
+    is_large = len(data.train) >= _LEAST_CLIENTS_FOR_MOMENTS
+    return "edges-moments" if has_both_letter_cases and is_large else "edges"
 
 
 def _best_for_clients(

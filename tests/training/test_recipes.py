@@ -160,17 +160,19 @@ def test_the_tff_engine_agrees_with_the_fast_one(path_of):
     np.testing.assert_allclose(tff, fast, atol=1e-4)
 
 
-@pytest.fixture(scope="module")
-def letters(digits):
-    """Digits, under the names of FEMNIST's 62 classes."""
+def as_letters(digits):
     return dataclasses.replace(digits, classes=CHARACTERS)
 
 
-def test_only_letters_of_both_cases_get_the_moments(letters, digits):
-    assert (best(letters, epsilon=3)[1], best(digits, epsilon=3)[1]) == ("edges-moments", "edges")
+def test_only_many_writers_of_both_letter_cases_get_the_moments(digits):
+    many = tffdp.load("digits", clients=1200)
+    models = [best(data, noise=1)[1] for data in (as_letters(many), many, as_letters(digits))]
+    assert models == ["edges-moments", "edges", "edges"]
 
 
-def test_a_stored_run_keeps_the_model_that_best_gave_it(letters, tmp_path, monkeypatch):
+def test_a_stored_run_keeps_the_model_that_best_gave_it(tmp_path, monkeypatch):
+    letters = as_letters(tffdp.load("digits", clients=1200))
+
     def stop(round_number, model):
         if round_number == 2:
             raise KeyboardInterrupt

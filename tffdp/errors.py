@@ -1,10 +1,12 @@
 """The error that a user's mistake raises, and the checks that raise it."""
 
 import difflib
+import importlib.util
 import math
 import numbers
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from pathlib import Path
 
 
 class UsageError(ValueError):
@@ -50,3 +52,19 @@ def one_of(name: str, value: object, choices: Collection[str]) -> str:
 def first_line(error: Exception) -> str:
     """The start of another library's message, on one line and without its terminal codes."""
     return " ".join(re.sub(r"\x1b\[\d+m", "", str(error)).split())[:300]
+
+
+def listing(names: Sequence[object]) -> str:
+    """The first few, for a message."""
+    more = f", and {len(names) - 10:,} more" if len(names) > 10 else ""
+    return ", ".join(map(repr, names[:10])) + more
+
+
+def require_library(library: str, *, extra: str) -> None:
+    """Says how to install `library` if it is missing, and does not spend seconds loading it."""
+    if importlib.util.find_spec(library) is None:
+        kit = Path(__file__).parents[1]
+        is_copy = (kit / "requirements-tff.txt").is_file()
+        command = f'pip install -e "{kit}[{extra}]"' if is_copy else f'pip install ".[{extra}]"'
+        where = "" if is_copy else " from a copy of tffdp's repository"
+        raise UsageError(f"tffdp {extra} needs {library}. Install it{where}: {command}")

@@ -4,10 +4,11 @@ import contextlib
 import errno
 import os
 import tempfile
+import tomllib
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import filelock
 
@@ -22,6 +23,24 @@ def typed_path(text: str | os.PathLike[str]) -> Path:
     if not isinstance(text, str | os.PathLike):
         raise UsageError(f"A path is needed here, not {text!r}.")
     return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises on ~name.csv)
+
+
+def read_toml(path: Path, most_bytes: int) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > most_bytes:
+            raise UsageError(f"{path} is over {most_bytes:,} bytes, the limit for such a file.")
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(
+            f'{path} is not valid TOML: {error}. Write text in "straight quotes", numbers as 0.1, '
+            "lists as [1, 2] and switches as true or false."
+        ) from None
 
 
 def check_writable(folder: Path) -> None:

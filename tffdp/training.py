@@ -34,7 +34,7 @@ def train(
 
     Called again with the same data, settings and functions, it reloads a finished run or resumes an
     unfinished one. A keyword that is left out, or None, takes the recipe's value. The defaults
-    below are those of the recipe `thesis`, which follows the study in docs/schedules.md.
+    below are those of the recipe `thesis`, which follows the study in docs/studies.md.
 
     Args:
         data: A `FederatedData`, or anything that `load` takes.

@@ -133,8 +133,8 @@ def test_a_partition_by_label_is_a_condition():
     [
         ({}, "at least one column"),
         (5, "schema must be"),
-        ("missing.toml", "Cannot load missing.toml"),
-        (__file__, "is not TOML"),
+        ("missing.toml", "Cannot read missing.toml"),
+        (__file__, "is not valid TOML"),
         (os.devnull, "declares no column"),
         ({"aeg": (0, 1)}, "'aeg', which the schema declares. Did you mean 'age'"),
         ({"age": (80, 20)}, "The low one comes first"),

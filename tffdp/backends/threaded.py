@@ -16,10 +16,6 @@ _LEAST_WEIGHTS_FOR_THREADS = 20_000  # of a dense model in NumPy: with fewer, it
 _MOST_WEIGHTS_OF_A_SMALL_CNN = 50_000
 
 
-def supports(network: Network, experiment: Experiment) -> bool:
-    return True
-
-
 def supports_in_numpy(network: Network, experiment: Experiment) -> bool:
     """Its convolutions beat TensorFlow's in small models, and under DP-SGD in any."""
     objective = network.objective

@@ -160,9 +160,7 @@ def _parser() -> argparse.ArgumentParser:
     flags.add_those_of_a_run(sub)
 
     sub = command(attack, "Try to tell from a run's model who was in its training data.")
-    sub.add_argument("run", metavar="RUN", help="a finished run's folder")
-    sub.add_argument("--data", metavar="PATH", help="the run's data, if it came from a path")
-    sub.add_argument("--test", metavar="PATH", help="the run's own test set, if it had one")
+    flags.add_finished_run(sub)
     sub.add_argument("--out", help="a folder for attack.json and the plot")
     sub.add_argument("--overwrite", action="store_true", help="replace the attack in that folder")
 
@@ -177,27 +175,23 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--json", dest="as_json", action="store_true", help="print one object")
 
     sub = command(compare, "Tabulate and plot runs, from their CSV files.")
-    sub.add_argument("paths", nargs="+", metavar="PATH", help="runs, folders of them, or CSV files")
+    flags.add_logs(sub)
     sub.add_argument("--out", required=True, help="the folder for summary.csv and the plots")
     drawn = "draw only this kind, or this column of the logs"
     sub.add_argument("--plot", dest="kinds", action="append", metavar="KIND", help=drawn)
-    sub.add_argument("--label", action="append", metavar="OLD=NEW", help="rename a run")
     sub.add_argument("--width", type=float, help="of each plot, in inches")
     sub.add_argument("--font-size", type=float, help="in points")
 
     sub = command(report, "Write the tables, plots, settings and statements as HTML and PDF.")
-    sub.add_argument("paths", nargs="+", metavar="PATH", help="runs, folders of them, or CSV files")
+    flags.add_logs(sub)
     sub.add_argument("--out", help="the folder for report.html and report.pdf (report)")
-    sub.add_argument("--label", action="append", metavar="OLD=NEW", help="rename a run")
 
     sub = command(explain, "Explain a run's model with SHAP, beside one that is not private.")
-    sub.add_argument("run", metavar="RUN", help="a finished run's folder")
+    flags.add_finished_run(sub)
     sub.add_argument("--against", metavar="RUN", help="the other run (a twin with no noise)")
-    sub.add_argument("--data", metavar="PATH", help="the run's data, if it came from a path")
-    sub.add_argument("--test", metavar="PATH", help="the run's own test set, if it had one")
     sub.add_argument("--examples", type=int, metavar="N", help="test examples to explain (20)")
     sub.add_argument("--out", help="the folder for the results (under explanations/)")
-    sub.add_argument("--progress", action=argparse.BooleanOptionalAction, help="show a bar (on)")
+    flags.add_progress(sub)
 
     sub = command(app, "Serve a local page to compare runs, plan a budget and start a run.")
     sub.add_argument("folder", nargs="?", metavar="FOLDER", help="of runs (runs)")
@@ -209,13 +203,13 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--out", required=True, help="the folder for the runs, tables and plots")
     sub.add_argument("--ray", metavar="ADDRESS", help="run on this Ray cluster")
     sub.add_argument("--overwrite", action="store_true", help="replace runs of other settings")
-    sub.add_argument("--progress", action=argparse.BooleanOptionalAction, help="show a bar (on)")
+    flags.add_progress(sub)
 
     sub = command(reproduce, "Rerun a published study.")
     sub.add_argument("study", help=", ".join(studies.STUDIES))
     sub.add_argument("--out", required=True, help="the folder for its runs, tables and plots")
     sub.add_argument("--data", help="instead of the study's own data")
-    sub.add_argument("--scale", help="quick, standard or paper (standard)")
+    sub.add_argument("--scale", help=f"{', '.join(studies.SCALES)} (standard)")
     flags.add_some(sub, (), ("engine",))
     return parser
 

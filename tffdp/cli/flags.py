@@ -38,7 +38,7 @@ def add_those_of_a_run(
             if field.name not in done:
                 done.add(field.name)
                 _add(common if declaration.is_common else group, field, declaration)
-    parser.add_argument("--progress", action=argparse.BooleanOptionalAction, help="show a bar (on)")
+    add_progress(parser)
     return common
 
 
@@ -48,6 +48,23 @@ def add_some(
     for field, declaration in declarations(*_GROUPS.values()):
         if field.name in (*required, *optional):
             _add(parser, field, declaration, required=field.name in required)
+
+
+def add_finished_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a finished run's folder")
+    parser.add_argument("--data", metavar="PATH", help="the run's data, if it came from a path")
+    parser.add_argument("--test", metavar="PATH", help="the run's own test set, if it had one")
+
+
+def add_logs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths", nargs="+", metavar="PATH", help="runs, folders of them, or CSV files"
+    )
+    parser.add_argument("--label", action="append", metavar="OLD=NEW", help="rename a run")
+
+
+def add_progress(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--progress", action=argparse.BooleanOptionalAction, help="show a bar (on)")
 
 
 def _add(

@@ -21,12 +21,11 @@ from tffdp.data.pool import (
     check_client_names,
     check_size,
     is_image,
-    listing,
     loses_digits,
     numbered,
 )
 from tffdp.data.schema import Bounds, Schema
-from tffdp.errors import UsageError
+from tffdp.errors import UsageError, listing
 from tffdp.paths import typed_path
 
 _FORMS = "(x, y), (x, y, client_ids), or a list or dict of each client's (x, y)"

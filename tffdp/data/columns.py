@@ -24,12 +24,11 @@ from tffdp.data.pool import (
     Column,
     check_classes,
     check_size,
-    listing,
     loses_digits,
 )
 from tffdp.data.schema import LARGEST, Bounds, Categories
 from tffdp.data.table_files import Table
-from tffdp.errors import UsageError
+from tffdp.errors import UsageError, listing
 
 _MAX_CATEGORIES = 1000
 _GAPS = {"", "?", "na", "n/a", "#n/a", "nan", "null"}

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tffdp.data.pool import listing
 from tffdp.data.table_files import Table
+from tffdp.errors import listing
 from tffdp.spreadsheet import column_key
 
 _ID_NAME = re.compile(

@@ -10,9 +10,9 @@ import numpy as np
 from tqdm import tqdm
 
 from tffdp.data import arrays, files
-from tffdp.data.pool import Pool, check_client_names, check_size, listing
+from tffdp.data.pool import Pool, check_client_names, check_size
 from tffdp.data.schema import Schema
-from tffdp.errors import UsageError
+from tffdp.errors import UsageError, listing
 from tffdp.paths import typed_path
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")

@@ -22,10 +22,9 @@ from tffdp.data.pool import (
     FILL_CONDITION,
     TYPES_CONDITION,
     Pool,
-    listing,
 )
 from tffdp.declarations import keywords_from, names
-from tffdp.errors import UsageError, one_of
+from tffdp.errors import UsageError, listing, one_of
 
 Splitter = Callable[[Pool, DataOptions], splitting.Split]
 

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tffdp.errors import UsageError
+from tffdp.errors import UsageError, listing
 
 _MAX_EXAMPLES = 50_000_000
 _MAX_VALUES = 2_000_000_000  # examples x inputs
@@ -200,12 +200,6 @@ def numbered(ids: Iterable[str]) -> tuple[np.ndarray, list[str]]:
     """Each id's place among the distinct ids, and those, in order of appearance."""
     places: dict[str, int] = {}
     return np.array([places.setdefault(id_, len(places)) for id_ in ids]), list(places)
-
-
-def listing(names: Sequence[object]) -> str:
-    """The first few, for a message."""
-    more = f", and {len(names) - 10:,} more" if len(names) > 10 else ""
-    return ", ".join(map(repr, names[:10])) + more
 
 
 def loses_digits(numbers: np.ndarray) -> bool:

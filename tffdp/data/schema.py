@@ -6,7 +6,6 @@ import functools
 import math
 import numbers
 import os
-import tomllib
 import unicodedata
 import warnings
 from collections.abc import Iterable, Mapping
@@ -14,10 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tffdp.data import files
 from tffdp.data.pool import check_classes
 from tffdp.errors import UsageError
-from tffdp.paths import typed_path
+from tffdp.paths import read_toml, typed_path
 from tffdp.spreadsheet import column_key, to_numbers_by_either_mark
 
 LARGEST = float(np.finfo(np.float32).max)
@@ -117,12 +115,7 @@ def parse(schema: object, label_column: str | None, task: str | None = None) -> 
 
 def _read_toml(name: str | os.PathLike[str], label_keys: frozenset[str]) -> dict[str, object]:
     path = typed_path(name)
-    with files.accessing(path):
-        files.check_bytes(path, path.stat().st_size, _MAX_BYTES)
-        try:
-            entries = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        except (ValueError, RecursionError) as error:
-            raise UsageError(f"The schema {path} is not TOML in UTF-8: {error}.") from None
+    entries = read_toml(path, _MAX_BYTES)
     if not entries:
         raise UsageError(f"The schema {path} declares no column. Add lines such as age = [18, 90].")
     # TOML has no tuples. There, two numbers are bounds, unless they may be classes.

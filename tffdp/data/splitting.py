@@ -27,8 +27,8 @@ from tffdp.data.holding_out import (
 )
 from tffdp.data.options import DataOptions
 from tffdp.data.partitions import Partition
-from tffdp.data.pool import Clients, Pool, listing
-from tffdp.errors import UsageError
+from tffdp.data.pool import Clients, Pool
+from tffdp.errors import UsageError, listing
 
 LABELS_CONDITION = "the labels, by which the examples were partitioned"
 SIZES_CONDITION = "the sizes of the data's own clients, whose rows were partitioned anew"

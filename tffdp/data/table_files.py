@@ -13,8 +13,8 @@ import pandas as pd
 
 from tffdp import spreadsheet
 from tffdp.data import files
-from tffdp.data.pool import check_client_names, listing
-from tffdp.errors import UsageError
+from tffdp.data.pool import check_client_names
+from tffdp.errors import UsageError, listing
 from tffdp.paths import typed_path
 from tffdp.spreadsheet import Sheet, column_key
 

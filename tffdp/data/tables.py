@@ -10,10 +10,10 @@ import pandas as pd
 
 from tffdp.data import columns, doubts, files
 from tffdp.data.columns import Cells, Field
-from tffdp.data.pool import CLASSES_CONDITION, Column, Pool, check_classes, listing, numbered
+from tffdp.data.pool import CLASSES_CONDITION, Column, Pool, check_classes, numbered
 from tffdp.data.schema import Bounds, Categories, Schema
 from tffdp.data.table_files import UNNAMED, Reader, Table
-from tffdp.errors import UsageError, one_of
+from tffdp.errors import UsageError, listing, one_of
 from tffdp.paths import typed_path
 
 

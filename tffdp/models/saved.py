@@ -12,8 +12,6 @@ from tffdp.errors import UsageError, first_line
 from tffdp.runs.run import Run
 from tffdp.tasks import TASKS, probing
 
-_BATCH = 512
-
 
 class Saved:
     """Its methods take inputs as `Clients.take` gives them. An older record needs `data`."""
@@ -39,14 +37,7 @@ class Saved:
         )
 
     def predictions(self, x: np.ndarray) -> np.ndarray:
-        """Log-probabilities of the classes or tokens, or a regression's values."""
-        return np.concatenate([self._predictions(x[rows]) for rows in _batches(len(x))])
-
-    def _predictions(self, x: np.ndarray) -> np.ndarray:
+        """For one batch: log-probabilities of the classes or tokens, or a regression's values."""
         output = ops.cast(self.model(np.asarray(x, np.float32)), "float32")
         found = ops.convert_to_numpy(self._task.predictions(output, self._gives_probabilities))
         return special.log_softmax(found, axis=-1) if self._task.has_classes else found
-
-
-def _batches(count: int) -> list[slice]:
-    return [slice(start, start + _BATCH) for start in range(0, max(count, 1), _BATCH)]

@@ -33,7 +33,7 @@ _SHOWN_FROM_PLAN = (
     *("unit", "clients", "cohort", "noise_multiplier", "delta", "accountant", "sampler", "clip"),
     *("mechanism", "trust"),
 )
-_DEFAULTS = {
+DEFAULTS = {
     field.name: field.default
     for field in (*dataclasses.fields(Settings), *dataclasses.fields(Plan))
     if field.default is not dataclasses.MISSING
@@ -164,7 +164,7 @@ def _counted(values: Record) -> Record:
     return {
         name: value
         for name, value in values.items()
-        if name in first_release.KEYS or name not in _DEFAULTS or value != _DEFAULTS[name]
+        if name in first_release.KEYS or name not in DEFAULTS or value != DEFAULTS[name]
     }
 
 
@@ -172,7 +172,7 @@ def _differences(there: Record, here: Record) -> list[str]:
     found = []
     for name, value in here.items():
         # A run that lacks a setting ran with its default.
-        stored = there.get(name, None if name in first_release.KEYS else _DEFAULTS.get(name))
+        stored = there.get(name, None if name in first_release.KEYS else DEFAULTS.get(name))
         if isinstance(stored, dict) and isinstance(value, dict):
             if name == "data_options":  # it leaves out those that were not given
                 value = dict.fromkeys(stored) | value

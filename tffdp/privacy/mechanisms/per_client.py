@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tffdp.errors import UsageError, real_number
+from tffdp.errors import UsageError, listing, real_number
 from tffdp.privacy.accounting import ACCOUNTANTS, search
 from tffdp.privacy.accounting.ledger import Ledger
 from tffdp.privacy.display import format_epsilon, span
@@ -133,12 +133,8 @@ def _in_order(budget: Budget, ids: Sequence[str]) -> list[float]:
         return [budget] * len(ids)
     if unknown := sorted(set(budget) - set(ids)):
         raise UsageError(
-            f"epsilon names {_some(unknown)}, but the training clients are {_some(ids)}."
+            f"epsilon names {listing(unknown)}, but the training clients are {listing(ids)}."
         )
     if missing := [client for client in ids if client not in budget]:
-        raise UsageError(f"epsilon must give every client a budget, and lacks {_some(missing)}.")
+        raise UsageError(f"epsilon must give every client a budget, and lacks {listing(missing)}.")
     return [budget[client] for client in ids]
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:10])) + (", ..." if len(names) > 10 else "")

@@ -9,8 +9,7 @@ import sys
 import warnings
 from pathlib import Path
 
-from tffdp import extras
-from tffdp.errors import UsageError, whole_number
+from tffdp.errors import UsageError, require_library, whole_number
 from tffdp.paths import typed_path
 
 _LOOPBACK = "127.0.0.1"
@@ -34,7 +33,7 @@ _OPTIONS = {
 
 def serve(folder: str = "runs", *, port: int = 8501, all_interfaces: bool = False) -> None:
     """Serves until Ctrl-C or SIGTERM."""
-    extras.require("streamlit", extra="app")
+    require_library("streamlit", extra="app")
     runs = typed_path(folder)
     if not runs.is_dir() and (folder != "runs" or runs.exists()):  # a first run makes runs/
         raise UsageError(f"{runs} is not a folder. Name a folder of runs.")

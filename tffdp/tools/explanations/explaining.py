@@ -6,9 +6,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tffdp import declarations, extras
+from tffdp import declarations
 from tffdp.data import FederatedData
-from tffdp.errors import UsageError, whole_number
+from tffdp.errors import UsageError, require_library, whole_number
 from tffdp.paths import saving_to, typed_path
 from tffdp.runs.identity import is_code
 from tffdp.runs.own_data import data_of
@@ -52,7 +52,7 @@ def explain(
         examples: How many test examples to explain, about equally many from each class.
         out: The folder for the results and the twin. By default it is under explanations/.
     """
-    extras.require("shap", extra="explain")
+    require_library("shap", extra="explain")
     examples = whole_number("examples", examples)
     first = with_model(run)
     if (task := first.record.get("task", "classification")) != "classification":

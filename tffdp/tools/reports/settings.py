@@ -1,6 +1,5 @@
 """The settings of some runs, as tables of text."""
 
-import dataclasses
 import json
 import re
 from collections.abc import Sequence
@@ -9,8 +8,7 @@ import pandas as pd
 
 from tffdp.analysis import summary
 from tffdp.analysis.logs import Log
-from tffdp.privacy.plan import Plan
-from tffdp.settings import Settings
+from tffdp.runs.identity import DEFAULTS
 
 _LONGEST_VALUE = 120
 _NOT_SETTINGS = re.compile(
@@ -18,12 +16,6 @@ _NOT_SETTINGS = re.compile(
     r"|command|given|classes|columns|input_shape|pixels"
 )
 _SECTIONS = ("plan", "data_options", "versions")
-_DEFAULTS = {
-    prefix + field.name: field.default
-    for prefix, declared in [("", Plan), ("plan.", Plan), ("", Settings)]
-    for field in dataclasses.fields(declared)
-    if field.default is not dataclasses.MISSING
-}
 
 
 def settings_tables(logs: Sequence[Log]) -> list[pd.DataFrame]:
@@ -72,8 +64,8 @@ def _flat(log: Log) -> dict[str, object]:
 def _text(name: str, values: dict[str, object], log: Log) -> str:
     if name in values:
         value = values[name]
-    elif name in _DEFAULTS and "plan" in log.record:  # a run older than a setting had its default
-        value = _DEFAULTS[name]
+    elif "plan" in log.record and (setting := name.removeprefix("plan.")) in DEFAULTS:
+        value = DEFAULTS[setting]  # a run that is older than a setting had its default
     else:
         return "not given" if name.startswith("data_options.") else "not recorded"
     if value is None:

@@ -58,7 +58,6 @@ def sweep(
         from tffdp.tools.sweeps import cluster  # Ray is optional
 
         ray = cluster.checked_address(ray)
-        cluster.spare_the_card()
 
     folder = typed_path(out)
     every, others = cells.adopt_earlier_runs(cells.cells_of(expanded, folder), folder)

@@ -53,12 +53,6 @@ def checked_address(address: str) -> str:
     return address
 
 
-def spare_the_card() -> None:
-    """This process builds each model once. It must not take the memory that a cell will need."""
-    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-
-
 def train_cells(
     address: str, cells: list[Cell], for_gpu: set[Cell], overwrite: bool
 ) -> Generator[tuple[Cell, Outcome], None, None]:

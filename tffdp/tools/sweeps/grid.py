@@ -8,7 +8,6 @@ import math
 import numbers
 import os
 import re
-import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePath
 from typing import Any
@@ -18,7 +17,7 @@ import numpy as np
 from tffdp.algorithms.own import Algorithm
 from tffdp.errors import UsageError, one_of, whole_number
 from tffdp.experiment import KEYWORDS
-from tffdp.paths import typed_path
+from tffdp.paths import read_toml, typed_path
 
 MAX_CELLS = 10_000
 _MAX_FILE_BYTES = 1_000_000
@@ -63,24 +62,7 @@ def is_sweep_file(source: object) -> bool:
 
 
 def read_file(source: str | os.PathLike[str]) -> dict[str, Any]:
-    path = typed_path(source)
-    try:
-        if path.stat().st_size > _MAX_FILE_BYTES:
-            raise UsageError(
-                f"{path} is over {_MAX_FILE_BYTES:,} bytes, the limit for a sweep file."
-            )
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    try:
-        return tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UsageError(
-            f'{path} is not valid TOML: {error}. Write text in "straight quotes", numbers as 0.1, '
-            "lists as [1, 2] and switches as true or false."
-        ) from None
+    return read_toml(typed_path(source), _MAX_FILE_BYTES)
 
 
 def expand(request: Mapping[str, Any]) -> Grid:

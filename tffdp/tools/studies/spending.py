@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,7 +28,7 @@ STAND_INS = ("mnist", "mnist-writers")
 DATA = " and ".join(STAND_INS)
 BASELINE = "flat"
 CYCLIC: dict[str, Keywords] = {  # the methods that take clients in a cyclic order
-    "flat in turns": {"sampler": "cyclic"},
+    "flat cyclic": {"sampler": "cyclic"},
     "tree": {"mechanism": "tree"},
     "toeplitz": {"mechanism": "toeplitz"},
 }
@@ -44,6 +45,11 @@ class Scale(NamedTuple):
     seeds: int
     ranges: tuple[float, ...] = (1.6, 3)  # a schedule's highest noise over its lowest
     rate_step: float = 2  # between the server rates that tuning tries
+
+
+class Trial(NamedTuple):
+    rate: float  # the server's
+    score: float
 
 
 SCALES = {
@@ -104,9 +110,10 @@ def run(out: Path, source: str, scale_name: str, engine: str) -> str:
     for label, case in tqdm(cases.items(), desc="tuning", mininterval=2):
         options = fixed | case | {"data": loaded[case["data"]], "root": out / "runs"}
         if method_of[label] == BASELINE:
-            case["server_lr"] = baseline_rate = _tuned_rate(1.0, scale.rate_step, options)
+            baseline = tuned = tune(_scorer(options), scale.rate_step, Trial(1.0, 0.0))
         else:
-            case["server_lr"] = _tuned_rate(baseline_rate, scale.rate_step, options)
+            tuned = tune(_scorer(options), scale.rate_step, baseline)
+        case["server_lr"] = tuned.rate
 
     shared = fixed | writers | {"seeds": [*range(seeds)]}
     (out / "sweep.toml").write_text(_toml(shared, cases), "utf-8")
@@ -126,30 +133,41 @@ def run(out: Path, source: str, scale_name: str, engine: str) -> str:
         f"accuracy, ± its standard deviation over {seeds} seeds. The others are points gained "
         "over `flat`, ± half the 95% paired interval. † marks an interval that leaves 0 out, as "
         "about one in twenty does by chance. A number after a schedule is its highest noise over "
-        "its lowest, and `flat in turns` has the cyclic sampler. No ε covers the tuning.",
+        "its lowest, and `flat cyclic` has the cyclic sampler. No ε covers the tuning.",
         report.saved(_plot(table), out, "differences"),
         *(_section(rows) for _, rows in table.groupby(["data", "recipe"], sort=False)),
     )
 
 
-def _tuned_rate(best: float, step: float, options: Keywords) -> float:
-    """The power of `step`, from `best` on, that beats both its neighbours on validation clients."""
-    scores: dict[float, float] = {}
+def tune(score_at: Callable[[float], float], step: float, baseline: Trial) -> Trial:
+    """The power of `step` that scores better than both its neighbours, from the baseline's rate on.
+
+    Where noise has drowned the model, scores differ by chance. So it goes on to lower rates until
+    one has half the baseline's score.
+    """
+    best = round(math.log(baseline.rate, step))
+    trials: dict[int, Trial] = {}
     for _ in range(_MAX_TUNING_STEPS):
-        power = round(math.log(best, step))
-        for rate in (round(step**each, 10) for each in (power, power - 1, power + 1)):
-            if rate not in scores:
-                with (
-                    warnings.catch_warnings(action="ignore"),  # a rate that diverges simply loses
-                    contextlib.redirect_stderr(io.StringIO()),  # the sweep says what it reloaded
-                ):
-                    run = tffdp.train(seed=0, server_lr=rate, progress=False, **options)
-                scores[rate] = run.metrics["val_acc"].fillna(0).iloc[-1]
-        previous = best
-        best = max(scores, key=lambda rate: scores[rate])
-        if best == previous:
+        wanted = [power for power in (best, best - 1, best + 1) if power not in trials]
+        if not wanted and trials[best].score >= baseline.score / 2:
             break
-    return best
+        for power in wanted or [min(trials) - 1]:
+            rate = round(step**power, 10)
+            trials[power] = Trial(rate, score_at(rate))
+        best = max(trials, key=lambda power: trials[power].score)
+    return trials[best]
+
+
+def _scorer(options: Keywords) -> Callable[[float], float]:
+    def validation_accuracy(rate: float) -> float:
+        with (
+            warnings.catch_warnings(action="ignore"),  # a rate that diverges simply loses
+            contextlib.redirect_stderr(io.StringIO()),  # the sweep says what it reloaded
+        ):
+            run = tffdp.train(seed=0, server_lr=rate, progress=False, **options)
+        return run.metrics["val_acc"].fillna(0).iloc[-1]
+
+    return validation_accuracy
 
 
 def paired_differences(runs: pd.DataFrame) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-# The app and the notebooks. docs/viewing.md has the commands. This file has never been built.
+# The app and the notebooks. docs/installing.md has the commands. This file has never been built.
 FROM python:3.13-slim
 
 RUN useradd --create-home tffdp

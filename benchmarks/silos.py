@@ -1,4 +1,4 @@
-"""The measurements in silos of docs/trust.md: noise by client, and a person as the unit.
+"""The measurements in silos of docs/noise.md: noise by client, and a person as the unit.
 
 python -m benchmarks.silos [noise-by-client | persons]
 """
@@ -70,7 +70,7 @@ def _mean(scores: list[float], decimals: int) -> str:
 
 if __name__ == "__main__":
     tables = {"noise-by-client": noise_by_client, "persons": persons}
-    parser = argparse.ArgumentParser(description="The measurements in silos of docs/trust.md.")
+    parser = argparse.ArgumentParser(description="The measurements in silos of docs/noise.md.")
     parser.add_argument("only", nargs="?", choices=tables)
     only = parser.parse_args().only
     for name in [only] if only else tables:

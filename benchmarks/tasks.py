@@ -1,4 +1,4 @@
-"""The figures of docs/tasks.md: the recipe best on regression, text and the hospitals' table.
+"""The figures of docs/recipes.md: the recipe best on regression, text and the hospitals' table.
 
 python -m benchmarks.tasks [parkinsons | shakespeare | heart-disease] [--shakespeare FILE]
 """
@@ -87,7 +87,7 @@ def _spread(values: Sequence[float], decimals: int) -> str:
 
 if __name__ == "__main__":
     tables = {"parkinsons": parkinsons, "shakespeare": shakespeare, "heart-disease": heart_disease}
-    parser = argparse.ArgumentParser(description="The figures of docs/tasks.md.")
+    parser = argparse.ArgumentParser(description="The figures of docs/recipes.md.")
     parser.add_argument("only", nargs="?", choices=tables)
     parser.add_argument("--shakespeare", default="shakespeare", metavar="FILE", help="for TFF's")
     options = parser.parse_args()

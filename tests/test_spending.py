@@ -61,3 +61,5 @@ def test_tuning_is_not_caught_among_drowned_models():
     scores = {4: 0.10, 2: 0.10, 1: 0.18, 0.5: 0.14, 0.25: 0.6, 0.125: 0.7, 0.0625: 0.5}
     assert spending.tune(scores.get, 2, spending.Trial(2, 0.8)) == (0.125, 0.7)
     assert spending.tune(scores.get, 2, spending.Trial(2, 0.2)) == (1, 0.18)
+    half_drowned = scores | {1: 0.3, 2: 0.48}
+    assert spending.tune(half_drowned.get, 2, spending.Trial(2, 0.8)) == (0.125, 0.7)

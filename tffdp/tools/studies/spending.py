@@ -35,6 +35,7 @@ CYCLIC: dict[str, Keywords] = {  # the methods that take clients in a cyclic ord
 _SETTING = ["data", "recipe", "epsilon"]  # methods are compared where these are equal
 _COHORTS = {"thesis": (32, 25), "best": (10, 100)}  # one in so many clients, and at least so many
 _MAX_TUNING_STEPS = 8
+_DROWNED_BELOW = 0.75  # of the baseline's score
 _MIN_DISCARDED_RATES = 2  # that tuning tries for each case
 
 
@@ -143,13 +144,13 @@ def tune(score_at: Callable[[float], float], step: float, baseline: Trial) -> Tr
     """The power of `step` that scores better than both its neighbours, from the baseline's rate on.
 
     Where noise has drowned the model, scores differ by chance. So it goes on to lower rates until
-    one has half the baseline's score.
+    one has most of the baseline's score.
     """
     best = round(math.log(baseline.rate, step))
     trials: dict[int, Trial] = {}
     for _ in range(_MAX_TUNING_STEPS):
         wanted = [power for power in (best, best - 1, best + 1) if power not in trials]
-        if not wanted and trials[best].score >= baseline.score / 2:
+        if not wanted and trials[best].score >= _DROWNED_BELOW * baseline.score:
             break
         for power in wanted or [min(trials) - 1]:
             rate = round(step**power, 10)

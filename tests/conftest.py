@@ -13,6 +13,9 @@ matplotlib.use("Agg")
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25)
 hypothesis.settings.load_profile("quick")
 
+# Code that AutoGraph cannot convert fails a test, where a user would get a page of warnings.
+os.environ["AUTOGRAPH_STRICT_CONVERSION"] = "1"
+
 # Tests change directory, so a relative path is resolved once, here.
 if os.environ.get("TFFDP_DATA"):
     os.environ["TFFDP_DATA"] = str(Path(os.environ["TFFDP_DATA"]).resolve())

@@ -126,7 +126,7 @@ class FunctionalModel(tff.learning.models.FunctionalModel):
         check_task(data)
         self._network, self._data = network, data
 
-        @tf.function
+        @tf.function(autograph=False)  # traced as on the fast engine
         def predict(
             weights: tuple[Weights, tuple[()]], x: _Inputs, training: bool = True
         ) -> tuple[tf.Tensor, tf.Tensor]:

@@ -235,6 +235,6 @@ def test_the_main_scale_has_the_papers_own_work():
     assert [case.get("model") for case in silos["cases"]] == ["cnn", "cnn", "cnn", None]
 
     sweeps = client_level.requests("digits", client_level.SCALES["main"], "fast")
-    for clients, rounds in {100: 11, 1000: 54}.items():
-        case = sweeps[f"k{clients}"]["cases"][0]
+    for name, rounds in {"no-privacy": 380, "k100": 11, "k1000": 54}.items():
+        case = sweeps[name]["cases"][0]
         assert (case["rounds"], case["local_steps"], case["batch_size"]) == (rounds, 40, 60)

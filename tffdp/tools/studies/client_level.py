@@ -52,7 +52,7 @@ class Scale(NamedTuple):
 SCALES = {
     "quick": Scale("logistic", 20, 2000, 40_000, (1, 1, 1), 3),
     "standard": Scale("mlp-600", 600, 13_200, 400_000, (3, 2, 1), 10),
-    "main": Scale("mlp-600", 600, 13_200, 10**12, (3, 2, 1), 10, as_published_for=(100, 1000)),
+    "main": Scale("mlp-600", 600, 38_000, 10**12, (3, 2, 1), 10, as_published_for=(100, 1000)),
     "paper": Scale("mlp-600", 600, 10**9, 10**12, (3, 3, 3), 100),
 }
 
@@ -81,10 +81,9 @@ def requests(source: str, scale: Scale, engine: str) -> dict[str, Keywords]:
 
     hundred = found["k100"]
     private = hundred["cases"][0]
-    if not scale.as_published_for:
-        plain = _as_published(PUBLISHED_WITHOUT_PRIVACY, scale) | {"name": "no privacy"}
-        runs = {"cases": [plain | NO_PRIVACY], "seeds": range(min(scale.seeds)), "eval_every": 10}
-        found["no-privacy"] = hundred | runs
+    plain = _as_published(PUBLISHED_WITHOUT_PRIVACY, scale) | {"name": "no privacy"}
+    runs = {"cases": [plain | NO_PRIVACY], "seeds": range(min(scale.seeds)), "eval_every": 10}
+    found["no-privacy"] = hundred | runs
 
     cohorts = np.linspace(25, 75, private["rounds"]).round()
     constant = private | {"name": "constant", "cohort": 50}
@@ -137,8 +136,7 @@ def run(out: Path, source: str, scale_name: str, engine: str) -> str:
     scale = SCALES[scale_name]
     asked = requests(source, scale, engine)
     sweeps = running.run_all(out, asked, scale_name)
-    names = ("no-privacy", "k100", "k1000", "k10000")
-    populations = [sweeps[name] for name in names if name in sweeps]
+    populations = [sweeps[name] for name in ("no-privacy", "k100", "k1000", "k10000")]
     alone = sweeps["alone"].runs.test_acc
 
     name = asked["k100"]["data"].name

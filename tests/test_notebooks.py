@@ -271,7 +271,7 @@ def test_the_cross_silo_study(study):
             assert f"of {label} | {math.ceil(100 * even.epsilon) / 100:.2f} |" in report
     base, longer = (runs[f"images/even-split-of-10{end}/seed0"] for end in ("", ",-longer-step"))
     assert longer.plan == base.plan
-    assert f"changes it by {longer.test_acc - base.test_acc:+.4f}" in report
+    assert f"changes the accuracy by {longer.test_acc - base.test_acc:+.4f}" in report
     assert "these are not FEMNIST results" in report
 
 

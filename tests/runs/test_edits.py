@@ -104,7 +104,7 @@ def test_a_deleted_model_is_not_said_to_be_there(digits, tmp_path):
 def test_a_new_setting_renames_no_folder_until_it_is_used(monkeypatch):
     from tffdp.runs import identity
 
-    monkeypatch.setitem(identity._DEFAULTS, "warmth", 0.5)
+    monkeypatch.setitem(identity.DEFAULTS, "warmth", 0.5)
     assert identity._counted({"seed": None, "warmth": 0.5}) == {"seed": None}
     assert identity._counted({"warmth": 0.7}) == {"warmth": 0.7}
 

@@ -1,7 +1,8 @@
 """Runs notebooks in a real kernel, for the tests and to refresh the outputs that are committed.
 
 TFFDP_DATA=... .venv/bin/python .ci/notebooks.py notebooks/02_*.ipynb
-.venv/bin/python .ci/notebooks.py --data FEMNIST.sqlite notebooks/{01,13,17}_*.ipynb
+.venv/bin/python .ci/notebooks.py --data FEMNIST_OF_3383_WRITERS.sqlite notebooks/{01,13}_*.ipynb
+.venv/bin/python .ci/notebooks.py --data FEMNIST.sqlite notebooks/17_*.ipynb
 .venv/bin/python .ci/notebooks.py --data SHAKESPEARE.sqlite.lzma notebooks/15_*.ipynb
 """
 

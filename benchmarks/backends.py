@@ -35,10 +35,11 @@ def compare(mnist: Path, quick: bool) -> Table:
 
 def _rows(task: Task, options: dict[str, float], turns: int) -> Iterator[Row]:
     from benchmarks.contenders import kit  # it loads TensorFlow
-    from tffdp import backends, experiment, loop
+    from tffdp import backends
+    from tffdp.algorithms.round import State
     from tffdp.models.network import Network
     from tffdp.privacy.mechanisms.interface import PrivacyState
-    from tffdp.round import State
+    from tffdp.training import experiment, loop
 
     keywords = kit.options_of(task) | options | {"model": kit.model_of(task), "seed": 0}
     request = experiment.Request.of(kit.data_of(task), None, keywords)

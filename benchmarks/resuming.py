@@ -60,7 +60,7 @@ def survive(name: str, kills: int, root: Path, chance: random.Random) -> str:
     """Kills the run and starts it again until it ends, over and over, for so many kills."""
     # Children are forked with TensorFlow loaded, or most kills would only interrupt its import.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["__main__", "tffdp.loop", "sklearn.datasets"])
+    context.set_forkserver_preload(["__main__", "tffdp.training.loop", "sklearn.datasets"])
 
     def attempt(out: Path, seconds: float | None = None, fatal_write: int | None = None) -> float:
         """How long the run took from when it had a folder, or 0 if it was killed."""

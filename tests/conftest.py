@@ -89,7 +89,7 @@ def train(tmp_path):
 @pytest.fixture(scope="session")
 def job_of():
     """The whole Keras model and the job that `train` would run, without running it."""
-    from tffdp import experiment, loop
+    from tffdp.training import experiment, loop
 
     def build(data, plan=None, **options):
         options = {"seed": 0} | ({} if plan else {"noise": 0}) | options

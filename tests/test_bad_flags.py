@@ -7,7 +7,7 @@ import pytest
 
 import tffdp
 from tffdp.cli import flags, main
-from tffdp.experiment import KEYWORDS
+from tffdp.training.experiment import KEYWORDS
 
 PARSER = argparse.ArgumentParser()
 flags.add_those_of_a_run(PARSER)

@@ -13,7 +13,7 @@ import pytest
 
 import tffdp
 from tffdp.cli import main
-from tffdp.experiment import KEYWORDS
+from tffdp.training.experiment import KEYWORDS
 
 TFFDP = [sys.executable, "-m", "tffdp"]
 

@@ -3,8 +3,8 @@ import dataclasses
 import numpy as np
 import pytest
 
+from tffdp.data.spreadsheet import TABLE, column_key, decimal_mark, read_sheet, to_numbers
 from tffdp.errors import UsageError
-from tffdp.spreadsheet import TABLE, column_key, decimal_mark, read_sheet, to_numbers
 
 
 @pytest.fixture

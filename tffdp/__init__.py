@@ -19,14 +19,14 @@ from tffdp.privacy.samplers import cohorts
 from tffdp.privacy.schedules import SCHEDULES as _SCHEDULES
 from tffdp.runs.log import CsvLogger
 from tffdp.runs.run import Run, load_run
-from tffdp.training import train
+from tffdp.training.train import train
 
 if TYPE_CHECKING:
     from tffdp.analysis import Comparison, compare
     from tffdp.tff_engine.adapters import tff_datasets, tff_model  # noqa: F401
     from tffdp.tff_engine.aggregator import aggregator  # noqa: F401
     from tffdp.tff_engine.fed_avg import tff_fed_avg  # noqa: F401
-    from tffdp.tff_engine.worker import stop_tff_worker, tff  # noqa: F401
+    from tffdp.tff_runtime.worker import stop_tff_worker, tff  # noqa: F401
     from tffdp.tools.attack import attack
     from tffdp.tools.auditing import Audit, audit
     from tffdp.tools.explanations import Explanation, explain
@@ -89,8 +89,8 @@ _LAZY = {
     "Sweep": "tools.sweeps",
     "sweep": "tools.sweeps",
     "aggregator": "tff_engine.aggregator",
-    "stop_tff_worker": "tff_engine.worker",
-    "tff": "tff_engine.worker",
+    "stop_tff_worker": "tff_runtime.worker",
+    "tff": "tff_runtime.worker",
     "tff_datasets": "tff_engine.adapters",
     "tff_fed_avg": "tff_engine.fed_avg",
     "tff_model": "tff_engine.adapters",

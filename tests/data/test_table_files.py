@@ -58,7 +58,7 @@ def test_a_file_that_is_cut_short_or_of_another_kind_is_named(tmp_path, name):
 
 
 def test_what_a_compressed_file_unpacks_to_is_limited(tmp_path):
-    from tffdp.spreadsheet import Limits, read_sheet
+    from tffdp.data.spreadsheet import Limits, read_sheet
 
     (path := tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"1,2\n" * 1000))
     with pytest.raises(UsageError, match="when unpacked, and the limit is 100"):

@@ -11,11 +11,11 @@ import pandas as pd
 import pytest
 
 from tffdp import Plan, UsageError, load
-from tffdp.client import Client
+from tffdp.algorithms.client import Client
+from tffdp.algorithms.round import State
 from tffdp.privacy.mechanisms import MECHANISMS, WITHOUT_TRUSTED_SERVER, mechanism_of
 from tffdp.privacy.mechanisms.interface import PrivacyState, Senders
 from tffdp.privacy.statement import statement
-from tffdp.round import State
 
 CENTRAL = [name for name, by_unit in MECHANISMS.items() if "client" in by_unit]
 AT_CLIENT_LEVEL = [*CENTRAL, *WITHOUT_TRUSTED_SERVER]

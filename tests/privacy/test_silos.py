@@ -10,10 +10,10 @@ import pytest
 
 import tffdp
 from tffdp import Plan, UsageError
-from tffdp.client import Client
+from tffdp.algorithms.client import Client
+from tffdp.algorithms.round import State
 from tffdp.privacy.mechanisms.interface import PrivacyState
 from tffdp.privacy.statement import statement
-from tffdp.round import State
 
 pytestmark = pytest.mark.filterwarnings("ignore::tffdp.TrainingWarning", "ignore:δ")
 SCHEMA = {"a": (-4, 4), "b": (-4, 4), "label": [0, 1]}

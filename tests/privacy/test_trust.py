@@ -9,13 +9,13 @@ from scipy import linalg, special, stats
 
 import tffdp
 from tffdp import Plan, UsageError
+from tffdp.algorithms.round import State, federated_round
 from tffdp.cli import main
 from tffdp.privacy import noise, samplers
 from tffdp.privacy.accounting import rdp
 from tffdp.privacy.accounting.ledger import Skellam
 from tffdp.privacy.mechanisms import distributed, mechanism_of
 from tffdp.privacy.mechanisms.interface import PrivacyState
-from tffdp.round import State, federated_round
 
 pytestmark = pytest.mark.filterwarnings("ignore::tffdp.TrainingWarning")
 each_trust = pytest.mark.parametrize("trust", ["local", "distributed"])

@@ -12,9 +12,9 @@ import pytest
 
 import tffdp
 from tffdp.cli import main
-from tffdp.experiment import Request, resolve
 from tffdp.runs import repeating
 from tffdp.runs.identity import identify
+from tffdp.training.experiment import Request, resolve
 
 STORED = Path(__file__).parents[1] / "stored"
 OWN = runpy.run_path(str(STORED / "own_code.py"), run_name="own_code")

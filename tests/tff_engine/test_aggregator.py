@@ -4,9 +4,9 @@ import pytest
 
 import tffdp
 from tffdp import Plan, tff
+from tffdp.algorithms.round import State, federated_round
 from tffdp.privacy import samplers
 from tffdp.privacy.mechanisms.interface import PrivacyState
-from tffdp.round import State, federated_round
 from tffdp.tff_engine import engine
 
 

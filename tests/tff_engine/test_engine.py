@@ -7,9 +7,9 @@ import pytest
 import tffdp
 from tffdp import UsageError
 from tffdp.algorithms import ALGORITHMS
+from tffdp.models.tasks import TASKS
 from tffdp.privacy.mechanisms import MECHANISMS
 from tffdp.privacy.mechanisms.gaussian import Gaussian
-from tffdp.tasks import TASKS
 from tffdp.tff_engine import engine
 
 pytestmark = pytest.mark.filterwarnings("ignore:δ")

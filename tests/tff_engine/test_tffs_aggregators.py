@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tffdp import tff
-from tffdp.tff_engine.worker import temporary_worker
+from tffdp.tff_runtime.worker import temporary_worker
 
 SIZE = 20_500  # smaller tensors are not compressed
 UPDATES = np.random.default_rng(0).uniform(-1e-3, 1e-3, (4, SIZE)).astype(np.float32)

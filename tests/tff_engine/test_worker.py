@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tffdp import UsageError, tff
-from tffdp.tff_engine import importing, worker
+from tffdp.tff_runtime import importing, worker
 
 QUICK = {"engine": "tff", "model": "linear", "noise": 1, "cohort": 3}
 

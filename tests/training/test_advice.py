@@ -6,7 +6,7 @@ import pytest
 
 import tffdp
 from tffdp import TrainingWarning
-from tffdp.experiment import Request, resolve
+from tffdp.training.experiment import Request, resolve
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,10 @@ import tffdp
 from tffdp import backends, declarations
 from tffdp.algorithms import ALGORITHMS
 from tffdp.algorithms.interface import ClientUpdate
-from tffdp.layout import Tally
 from tffdp.models import frozen
+from tffdp.models.layout import Tally
 from tffdp.models.network import Network
-from tffdp.settings import Settings
+from tffdp.training.settings import Settings
 
 
 class Dictated(Network):

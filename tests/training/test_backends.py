@@ -10,17 +10,17 @@ import keras
 import numpy as np
 import pytest
 
-from tffdp import backends, round
-from tffdp.algorithms import ALGORITHMS, Algorithm, fedavg
+from tffdp import backends
+from tffdp.algorithms import ALGORITHMS, Algorithm, fedavg, round
 from tffdp.algorithms.interface import ClientUpdate
 from tffdp.backends import numpy_layers, numpy_network
-from tffdp.experiment import Experiment
 from tffdp.models.network import Network
+from tffdp.models.tasks import TASKS
+from tffdp.models.tasks.objective import Objective
 from tffdp.privacy import clipping
 from tffdp.privacy.mechanisms.interface import PrivacyState
 from tffdp.runs import writer
-from tffdp.tasks import TASKS
-from tffdp.tasks.objective import Objective
+from tffdp.training.experiment import Experiment
 
 layers = keras.layers
 TASK = Objective(TASKS["classification"])

@@ -6,10 +6,10 @@ import pytest
 from keras import layers
 
 import tffdp
-from tffdp import experiment
 from tffdp.backends import devices
-from tffdp.frameworks import framework
 from tffdp.models import building, frozen
+from tffdp.models.frameworks import framework
+from tffdp.training import experiment
 
 QUICK = {"noise": 0.1, "cohort": 4, "clip": 1, "rounds": 2, "client_lr": 0.5}
 

@@ -9,7 +9,7 @@ from scipy import ndimage
 import tffdp
 from tffdp.errors import UsageError
 from tffdp.models.edges import edge_features
-from tffdp.recipes import FEATURE_NORM
+from tffdp.training.recipes import FEATURE_NORM
 
 
 @pytest.fixture(scope="module")

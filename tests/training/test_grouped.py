@@ -13,13 +13,14 @@ import pytest
 from scipy import stats
 
 import tffdp
-from tffdp import backends, round
+from tffdp import backends
+from tffdp.algorithms import round
 from tffdp.backends import devices, group_program, grouped
-from tffdp.experiment import Experiment
-from tffdp.frameworks import framework
+from tffdp.models.frameworks import framework
 from tffdp.models.network import Network
 from tffdp.privacy import clipping
 from tffdp.privacy.mechanisms.interface import PrivacyState
+from tffdp.training.experiment import Experiment
 
 layers = keras.layers
 DEVICE = os.environ.get("TFFDP_TEST_DEVICE", "cpu")

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import tffdp
 from tffdp import Plan, UsageError
 from tffdp.privacy.accounting.renyi_filter import RenyiFilter
-from tffdp.reacting import plateau
+from tffdp.training.reacting import plateau
 
 QUICK = {"noise": 1, "cohort": 10, "rounds": 6, "model": "linear", "eval_every": 2}
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import tffdp
-from tffdp import recipes
 from tffdp.data.pool import CHARACTERS
 from tffdp.errors import UsageError
-from tffdp.experiment import Request, resolve
+from tffdp.training import recipes
+from tffdp.training.experiment import Request, resolve
 
 
 def best(data, plan=None, **options):
@@ -145,7 +145,7 @@ def test_a_misspelt_recipe_gets_a_suggestion(digits):
 
 def test_choosing_settings_does_not_load_tensorflow():
     script = (
-        "import sys; from tffdp.experiment import Request, resolve;"
+        "import sys; from tffdp.training.experiment import Request, resolve;"
         "resolve(Request.of('digits', None, {})); assert 'tensorflow' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)

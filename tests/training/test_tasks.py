@@ -9,7 +9,7 @@ from scipy import special
 
 import tffdp
 from tffdp.models import text
-from tffdp.tasks import TASKS
+from tffdp.models.tasks import TASKS
 
 SLOPES = np.array([3.0, -2.0, 0.5])
 QUICK = {"noise": 0.05, "clip": 0.5, "cohort": 6, "rounds": 3, "batch_size": 4}

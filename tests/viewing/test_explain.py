@@ -12,11 +12,11 @@ import shap
 
 import tffdp
 from tffdp.cli import main
-from tffdp.experiment import Request, resolve
 from tffdp.models import building
 from tffdp.models.saved import Saved
 from tffdp.tools.explanations import explaining, shapley
 from tffdp.tools.explanations.results import Sample
+from tffdp.training.experiment import Request, resolve
 
 SHORT = {"noise": 1, "rounds": 2, "progress": False}
 

@@ -16,7 +16,7 @@ import numpy as np
 from tffdp.algorithms.interface import Algorithm, Arrays, ClientUpdate, Server
 
 if TYPE_CHECKING:
-    from tffdp.client import Client
+    from tffdp.algorithms.client import Client
 
 ADAM_DECAY = 0.999
 ADAM_EPSILON = 1e-7

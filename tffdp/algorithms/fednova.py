@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tffdp.algorithms import fedavg
+from tffdp.algorithms.client import step_count
 from tffdp.algorithms.interface import Algorithm
-from tffdp.client import step_count
 
 if TYPE_CHECKING:
-    from tffdp.round import Job
+    from tffdp.algorithms.round import Job
 
 _NOMINAL_CLIENT_SIZE = 100
 

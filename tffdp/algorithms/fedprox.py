@@ -14,9 +14,9 @@ from tffdp.algorithms.interface import Algorithm, ClientUpdate
 from tffdp.errors import UsageError
 
 if TYPE_CHECKING:
-    from tffdp.client import Client
+    from tffdp.algorithms.client import Client
     from tffdp.privacy.plan import Plan
-    from tffdp.settings import Settings
+    from tffdp.training.settings import Settings
 
 
 def client_update(client: Client, global_weights: np.ndarray) -> ClientUpdate:

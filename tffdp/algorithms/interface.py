@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 if TYPE_CHECKING:
-    from tffdp.client import Client
-    from tffdp.layout import Layout
+    from tffdp.algorithms.client import Client
+    from tffdp.algorithms.round import Job
+    from tffdp.models.layout import Layout
     from tffdp.privacy.plan import Plan
-    from tffdp.round import Job
-    from tffdp.settings import Settings
+    from tffdp.training.settings import Settings
 
 Arrays = Mapping[str, np.ndarray]
 _NONE: Arrays = types.MappingProxyType({})

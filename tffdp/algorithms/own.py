@@ -13,7 +13,7 @@ from tffdp.algorithms import fedavg, interface
 from tffdp.errors import UsageError
 
 if TYPE_CHECKING:
-    from tffdp import client as core
+    from tffdp.algorithms import client as core
 
 Weights = list[np.ndarray]  # one array for each trainable variable
 State = dict[str, Any]  # numbers, arrays and lists of arrays, by name

@@ -19,9 +19,9 @@ from tffdp.algorithms.interface import Algorithm, Arrays, ClientUpdate, Server
 from tffdp.errors import UsageError
 
 if TYPE_CHECKING:
-    from tffdp.client import Client
+    from tffdp.algorithms.client import Client
     from tffdp.privacy.plan import Plan
-    from tffdp.settings import Settings
+    from tffdp.training.settings import Settings
 
 _WARM_UP_PARTICIPATIONS = 4
 

@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from tffdp.data.spreadsheet import column_key
 from tffdp.errors import UsageError
-from tffdp.spreadsheet import column_key
 
 SPLITS = ("train", "val", "test")
 SCORES = ("acc", "rmse", "loss", "balanced_acc", "f1", "roc_auc", "mae", "r2")

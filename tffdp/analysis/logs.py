@@ -11,10 +11,10 @@ import pandas as pd
 
 from tffdp.analysis.headings import HINTS
 from tffdp.analysis.metrics import parse_metrics
+from tffdp.data.spreadsheet import Limits, Sheet, inner_path, read_sheet
 from tffdp.errors import UsageError
 from tffdp.paths import typed_path
 from tffdp.runs.run import METRICS, RECORD, Record, conditions_of, read_record
-from tffdp.spreadsheet import Limits, Sheet, inner_path, read_sheet
 
 _LIMITS = Limits(size=200_000_000, lines=1_000_000, columns=10_000, cells=10_000_000)
 _SEED_SUFFIX = re.compile(r"[/_\-. ]seed[_\-= ]?\d+$", re.IGNORECASE)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import pandas as pd
 
 from tffdp.analysis.headings import COUNTERS, MEASURES, STANDARD, is_keras_history, name_columns
+from tffdp.data.spreadsheet import Sheet, decimal_mark, to_numbers
 from tffdp.errors import UsageError
-from tffdp.spreadsheet import Sheet, decimal_mark, to_numbers
 
 NOT_MEASURED = {"", "-", "–", "—", "nan", "-nan", "none", "null", "na", "n/a", "#n/a", "<na>"}
 _SHARES = {name for name in MEASURES if name.endswith(("acc", "f1", "auc"))}  # maybe in percent

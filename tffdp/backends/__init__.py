@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tffdp.algorithms.round import Job, State
 from tffdp.backends import compiled, grouped, reference, stacked, threaded
 from tffdp.backends.cohort import CohortSum
 from tffdp.backends.numpy_network import NumpyNetwork
-from tffdp.experiment import Experiment
 from tffdp.models.network import Network
-from tffdp.round import Job, State
+from tffdp.training.experiment import Experiment
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from tffdp.algorithms.interface import Arrays
-from tffdp.layout import Tally
+from tffdp.algorithms.round import Job, State
+from tffdp.models.layout import Tally
 from tffdp.privacy.clipping import norms_of
 from tffdp.privacy.mechanisms.interface import Contribution, Senders
-from tffdp.round import Job, State
 
 
 @dataclasses.dataclass

@@ -12,17 +12,17 @@ from keras import ops
 
 from tffdp import seeds
 from tffdp.algorithms import scaffold
+from tffdp.algorithms.client import Client
+from tffdp.algorithms.round import Job, State
 from tffdp.backends import local_sgd, reference, threaded
 from tffdp.backends.cohort import CohortSum
 from tffdp.backends.local_sgd import Rule
-from tffdp.client import Client
-from tffdp.experiment import Experiment
-from tffdp.frameworks import Tensor, Tensors, framework
-from tffdp.layout import Tally
+from tffdp.models.frameworks import Tensor, Tensors, framework
+from tffdp.models.layout import Tally
 from tffdp.models.network import Network, example_seeds, join_tensors, layer_seed
 from tffdp.privacy import clipping, noise
 from tffdp.privacy.mechanisms.dp_sgd import DpSgd
-from tffdp.round import Job, State
+from tffdp.training.experiment import Experiment
 
 _MOST_FLOATS_A_CALL = 2**24  # of inputs and noise. Longer training goes on in another call
 

@@ -13,9 +13,9 @@ import keras
 import numpy as np
 
 from tffdp.errors import UsageError
-from tffdp.experiment import Experiment
-from tffdp.frameworks import framework
+from tffdp.models.frameworks import framework
 from tffdp.models.network import Network
+from tffdp.training.experiment import Experiment
 
 _LEAST_OPERATIONS_FOR_GPU = 2e12  # two cores do fewer in about the time that compiling takes
 _LEAST_FROZEN_WEIGHTS_FOR_GPU = 10**6

@@ -6,7 +6,7 @@ from keras import ops
 
 from tffdp.backends import local_sgd
 from tffdp.backends.local_sgd import Rule
-from tffdp.frameworks import Tensor, Tensors, framework
+from tffdp.models.frameworks import Tensor, Tensors, framework
 from tffdp.models.network import Network, sum_of_clipped
 
 

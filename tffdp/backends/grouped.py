@@ -17,22 +17,22 @@ from keras import ops
 
 from tffdp import seeds
 from tffdp.algorithms import scaffold
+from tffdp.algorithms.client import Client
+from tffdp.algorithms.round import Job, State
 from tffdp.backends import devices, local_sgd, reference
 from tffdp.backends.cohort import CohortSum, Metrics, scales_and_weights
 from tffdp.backends.group_program import train_group
 from tffdp.backends.local_sgd import Rule
-from tffdp.client import Client
 from tffdp.data import Clients
-from tffdp.experiment import Experiment
-from tffdp.frameworks import Tensor, framework
-from tffdp.layout import Tally
+from tffdp.models.frameworks import Tensor, framework
+from tffdp.models.layout import Tally
 from tffdp.models.network import Network, example_seeds, layer_seed
+from tffdp.models.tasks import probing
 from tffdp.privacy import clipping
 from tffdp.privacy.mechanisms.dp_sgd import DpSgd
 from tffdp.privacy.mechanisms.gaussian import Gaussian
 from tffdp.privacy.mechanisms.interface import Contribution
-from tffdp.round import Job, State
-from tffdp.tasks import probing
+from tffdp.training.experiment import Experiment
 
 _MOST_PLACES = 64
 

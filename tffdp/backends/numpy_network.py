@@ -13,11 +13,11 @@ from scipy import special
 
 from tffdp.backends import numpy_layers
 from tffdp.backends.numpy_layers import ACTIVATIONS, Array, Backward, Preprocessing
-from tffdp.layout import Tally
 from tffdp.models.building import layers_in_line
+from tffdp.models.layout import Tally
 from tffdp.models.network import Network
+from tffdp.models.tasks.objective import Objective
 from tffdp.privacy.clipping import clip_factors, squared_norms
-from tffdp.tasks.objective import Objective
 
 _MOST_FLOATS_AT_ONCE = 2**21  # of a convolution's patches, which should stay in the cache
 

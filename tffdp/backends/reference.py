@@ -3,12 +3,12 @@
 import numpy as np
 
 from tffdp.algorithms import checks
+from tffdp.algorithms.client import Client
 from tffdp.algorithms.interface import ClientUpdate
+from tffdp.algorithms.round import Job, State
 from tffdp.backends.cohort import CohortSum, contribute, scales_and_weights
-from tffdp.client import Client
-from tffdp.experiment import Experiment
 from tffdp.models.network import Network
-from tffdp.round import Job, State
+from tffdp.training.experiment import Experiment
 
 
 def supports(network: Network, experiment: Experiment) -> bool:

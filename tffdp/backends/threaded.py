@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tffdp import threads
+from tffdp.algorithms.round import Job, State
 from tffdp.backends import numpy_network, reference
 from tffdp.backends.cohort import CohortSum, scales_and_weights
-from tffdp.experiment import Experiment
 from tffdp.models.network import Network
-from tffdp.round import Job, State
+from tffdp.training.experiment import Experiment
 
 _LEAST_WEIGHTS_FOR_THREADS = 20_000  # of a dense model in NumPy: with fewer, its steps only queue
 _MOST_WEIGHTS_OF_A_SMALL_CNN = 50_000

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 
 from tffdp.data import NAMES, DataOptions
 from tffdp.declarations import Declaration, declarations
-from tffdp.settings import ClientSettings, PlanOptions, RunSettings, ServerSettings
+from tffdp.training.settings import ClientSettings, PlanOptions, RunSettings, ServerSettings
 
 _GROUPS = {
     "privacy": PlanOptions,

@@ -14,8 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from tffdp import spreadsheet
-from tffdp.data import doubts, targets
+from tffdp.data import doubts, spreadsheet, targets
 from tffdp.data.pool import (
     CATEGORIES_CONDITION,
     FAR_FROM_ZERO,

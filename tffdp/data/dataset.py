@@ -141,7 +141,7 @@ class FederatedData:
         clients = getattr(self, one_of("split", split, ("train", "validation", "test")))
         if not len(clients):
             raise UsageError(f"{self.name} was loaded with no {split} data.")
-        from tffdp.tff_engine.client_data import ClientData  # TFF takes seconds to load
+        from tffdp.data.client_data import ClientData  # TFF takes seconds to load
 
         return ClientData(clients, self.task, inverts_pixels=self._has_ink_at_one)
 

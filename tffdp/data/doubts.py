@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tffdp.data.spreadsheet import column_key
 from tffdp.data.table_files import Table
 from tffdp.errors import listing
-from tffdp.spreadsheet import column_key
 
 _ID_NAME = re.compile(
     r"(.*_)?(id|uuid|guid|mrn|ssn)|id_.*|.*#|index|idx|level_\d|unnamed:.*"

@@ -8,9 +8,9 @@ from pathlib import Path
 import platformdirs
 
 from tffdp.data import downloading
+from tffdp.data.spreadsheet import inner_path
 from tffdp.errors import UsageError
 from tffdp.paths import typed_path
-from tffdp.spreadsheet import inner_path
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".dat")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")

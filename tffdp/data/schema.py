@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tffdp.data.pool import check_classes
+from tffdp.data.spreadsheet import column_key, to_numbers_by_either_mark
 from tffdp.errors import UsageError
 from tffdp.paths import read_toml, typed_path
-from tffdp.spreadsheet import column_key, to_numbers_by_either_mark
 
 LARGEST = float(np.finfo(np.float32).max)
 _MAX_BYTES = 10_000_000

@@ -11,12 +11,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from tffdp import spreadsheet
-from tffdp.data import files
+from tffdp.data import files, spreadsheet
 from tffdp.data.pool import check_client_names
+from tffdp.data.spreadsheet import Sheet, column_key
 from tffdp.errors import UsageError, listing
 from tffdp.paths import typed_path
-from tffdp.spreadsheet import Sheet, column_key
 
 UNNAMED = "Unnamed: 0"  # pandas' name for a first column that has none
 

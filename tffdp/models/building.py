@@ -15,13 +15,13 @@ import numpy as np
 from tffdp import seeds
 from tffdp.data import FederatedData
 from tffdp.errors import UsageError, first_line, one_of
-from tffdp.frameworks import framework
 from tffdp.models import checks
 from tffdp.models.architectures import ARCHITECTURES, FOR_IMAGES
+from tffdp.models.frameworks import framework
+from tffdp.models.tasks import task_of
 from tffdp.models.text import TEXT_MODELS
 from tffdp.paths import write_whole
-from tffdp.settings import AnyModel
-from tffdp.tasks import task_of
+from tffdp.training.settings import AnyModel
 
 
 def build(model: AnyModel, data: FederatedData, seed: int | None) -> keras.Model:

@@ -11,7 +11,7 @@ import numpy as np
 from keras import KerasTensor, layers, ops
 
 from tffdp.errors import UsageError
-from tffdp.recipes import FEATURE_NORM
+from tffdp.training.recipes import FEATURE_NORM
 
 _SIDE = 28  # every image is resampled to this many pixels a side
 _SPREAD = 0.23 * _SIDE  # the standard deviation of the ink, once upright

@@ -13,12 +13,12 @@ from keras import ops
 
 from tffdp import threads
 from tffdp.data import Clients, FederatedData
-from tffdp.experiment import Experiment
-from tffdp.frameworks import Tensor, framework
-from tffdp.recipes import FEATURE_NORM
+from tffdp.models.frameworks import Tensor, framework
+from tffdp.models.tasks import probing
 from tffdp.runs.fingerprint import NotComparable
 from tffdp.runs.identity import model_digest
-from tffdp.tasks import probing
+from tffdp.training.experiment import Experiment
+from tffdp.training.recipes import FEATURE_NORM
 
 _BATCH = 64
 _MOST_FEATURES = 8192  # for a row, unless its input has more. Wider ones would fill the memory

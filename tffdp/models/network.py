@@ -13,11 +13,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from tffdp.frameworks import Tensor, Tensors, framework
-from tffdp.layout import Layout, Tally, join
+from tffdp.models.frameworks import Tensor, Tensors, framework
+from tffdp.models.layout import Layout, Tally, join
+from tffdp.models.tasks.objective import Objective
 from tffdp.privacy.clipping import LEAST_SQUARE
 from tffdp.runs.identity import architecture
-from tffdp.tasks.objective import Objective
 
 _MOST_FLOATS_AT_ONCE = 2**22  # of per-example gradients
 _MOST_EXAMPLES_AT_ONCE = 256

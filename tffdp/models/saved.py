@@ -9,8 +9,8 @@ from scipy import special
 
 from tffdp.data import FederatedData
 from tffdp.errors import UsageError, first_line
+from tffdp.models.tasks import TASKS, probing
 from tffdp.runs.run import Run
-from tffdp.tasks import TASKS, probing
 
 
 class Saved:

@@ -9,10 +9,10 @@ from typing import Any
 from tffdp import declarations
 from tffdp.data import DataOptions, is_named
 from tffdp.data.loading import FIRST_SPLIT_CONDITION
-from tffdp.experiment import Experiment, Request
 from tffdp.privacy.plan import Plan
 from tffdp.runs.run import Record
-from tffdp.settings import PlanOptions, Settings
+from tffdp.training.experiment import Experiment, Request
+from tffdp.training.settings import PlanOptions, Settings
 
 Keywords = dict[str, Any]  # of `train`
 

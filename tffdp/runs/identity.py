@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tffdp import declarations
-from tffdp.experiment import Experiment
 from tffdp.privacy.mechanisms import mechanism_of
 from tffdp.privacy.plan import Plan
 from tffdp.runs import first_release
 from tffdp.runs.fingerprint import NotComparable, fingerprint, model_fingerprint
 from tffdp.runs.run import FORMAT, Record
-from tffdp.settings import Settings
+from tffdp.training.experiment import Experiment
+from tffdp.training.settings import Settings
 
 if TYPE_CHECKING:
     import keras
@@ -93,7 +93,7 @@ def identify(experiment: Experiment) -> Identity:
 
     initial_weights = None
     if not isinstance(settings.model, str):
-        from tffdp.tasks.keras_functions import chosen_loss  # it loads Keras
+        from tffdp.models.tasks.keras_functions import chosen_loss  # it loads Keras
 
         model, initial_weights, old_names["initial_weights"] = _built_model(experiment)
         old_names["model"] = f"custom-{_digest(architecture(model))}"

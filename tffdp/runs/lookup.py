@@ -15,12 +15,12 @@ import numpy as np
 
 from tffdp.data import FederatedData
 from tffdp.errors import UsageError
-from tffdp.experiment import Experiment, Request, resolve
 from tffdp.privacy.plan import Plan
-from tffdp.recipes import RECIPES
 from tffdp.runs import call, first_release, folder
 from tffdp.runs.identity import Identity, as_folder_name, identify, source_digest
 from tffdp.runs.run import RECORD, Record, Run, load_run
+from tffdp.training.experiment import Experiment, Request, resolve
+from tffdp.training.recipes import RECIPES
 
 _AUTOMATIC_ENDING = re.compile(r"-[0-9a-f]{6}(-seed\d+)?$")
 _SAME_EPSILON = 0.01  # relative: calibration lands within this of its budget

@@ -9,17 +9,18 @@ import sys
 import warnings
 from collections.abc import Collection, Mapping
 
-from tffdp import declarations, reacting
+from tffdp import declarations
 from tffdp.algorithms import ALGORITHMS
 from tffdp.data import DataOptions, FederatedData, is_named
 from tffdp.errors import UsageError, one_of
-from tffdp.experiment import KEYWORDS, Request, resolve
 from tffdp.privacy.display import format_epsilon
 from tffdp.privacy.plan import Plan
 from tffdp.runs import call, first_release, own_data
 from tffdp.runs.call import Keywords
 from tffdp.runs.run import Run
-from tffdp.settings import PlanOptions, Settings
+from tffdp.training import reacting
+from tffdp.training.experiment import KEYWORDS, Request, resolve
+from tffdp.training.settings import PlanOptions, Settings
 
 _CLIPPING = {"clip", "count_noise"}  # these may change a plan, since ε does not depend on them
 _LOCAL_WORK = ("batch_size", "local_epochs", "local_steps")  # in the plan, but not at client level

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     import numpy as np
     import pandas as pd
 
-    from tffdp.tools.evaluation import Evaluation
+    from tffdp.runs.evaluation import Evaluation
 
 Record = dict[str, Any]  # a run.json
 
@@ -116,7 +116,7 @@ class Run:
                 it returned.
             by: "client" or "class" gives a row for each, and None gives one row.
         """
-        from tffdp.tools.evaluation import evaluate  # matplotlib takes a second to load
+        from tffdp.runs.evaluation import evaluate  # matplotlib takes a second to load
 
         return evaluate(self, data, by)
 

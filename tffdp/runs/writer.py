@@ -16,11 +16,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from tffdp.algorithms.round import Job, State
 from tffdp.errors import UsageError
 from tffdp.privacy import clipping
 from tffdp.privacy.mechanisms.interface import PrivacyState
 from tffdp.privacy.statement import statement
-from tffdp.round import Job, State
 from tffdp.runs import folder, identity, own_data
 from tffdp.runs.log import continued_logger
 from tffdp.runs.lookup import Place

@@ -15,7 +15,7 @@ from tffdp.privacy.mechanisms.distributed import Distributed
 from tffdp.privacy.mechanisms.gaussian import Gaussian
 from tffdp.privacy.mechanisms.local import Local
 from tffdp.privacy.plan import Plan
-from tffdp.settings import ClientSettings, ServerSettings, Settings
+from tffdp.training.settings import ClientSettings, ServerSettings, Settings
 
 _ALGORITHMS = (fedavg.FEDAVG, fedprox.FEDPROX, fednova.FEDNOVA)
 _MECHANISMS = (Gaussian, Tree, Toeplitz, Local, Distributed)

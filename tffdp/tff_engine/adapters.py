@@ -10,17 +10,17 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from tffdp import scoring, seeds
+from tffdp import seeds
 from tffdp.data import Clients, FederatedData
 from tffdp.errors import one_of, whole_number
-from tffdp.layout import Tally, join
-from tffdp.models import building
+from tffdp.models import building, scoring
+from tffdp.models.layout import Tally, join
 from tffdp.models.network import Network, layer_seed
+from tffdp.models.tasks.objective import Objective, objective_of
 from tffdp.privacy.samplers import shuffled_batches
-from tffdp.settings import AnyModel, Settings
-from tffdp.tasks.objective import Objective, objective_of
 from tffdp.tff_engine import check_task
-from tffdp.tff_engine.worker import tff
+from tffdp.tff_runtime.worker import tff
+from tffdp.training.settings import AnyModel, Settings
 
 Weights: TypeAlias = tuple[tf.Tensor, ...]  # one for each trainable variable
 Tensors: TypeAlias = collections.OrderedDict[str, tf.Tensor]

@@ -18,7 +18,6 @@ from tffdp.privacy.mechanisms import mechanism_of
 from tffdp.privacy.mechanisms.correlated import Correlated
 from tffdp.privacy.plan import Plan
 from tffdp.tff_engine import check_plan, client_noise
-from tffdp.tff_engine.importing import privacy
 from tffdp.tff_engine.noise import (
     check_noisable,
     correlate,
@@ -26,7 +25,8 @@ from tffdp.tff_engine.noise import (
     round_within,
     standard_normal,
 )
-from tffdp.tff_engine.worker import tff
+from tffdp.tff_runtime.importing import privacy
+from tffdp.tff_runtime.worker import tff
 
 _Update: TypeAlias = tf.Tensor  # or any nested structure of them
 

@@ -17,9 +17,9 @@ from tffdp import seeds
 from tffdp.privacy import clipping
 from tffdp.privacy.mechanisms.distributed import Distributed, fitted_to
 from tffdp.privacy.plan import Plan
-from tffdp.tff_engine.importing import privacy
 from tffdp.tff_engine.noise import check_noisable, fresh_salt, round_within, standard_normal
-from tffdp.tff_engine.worker import tff
+from tffdp.tff_runtime.importing import privacy
+from tffdp.tff_runtime.worker import tff
 
 # isort: split
 from tensorflow_federated.python.core.impl.types import type_conversions

@@ -13,17 +13,17 @@ import numpy as np
 
 from tffdp import seeds
 from tffdp.algorithms import fedavg
+from tffdp.algorithms.client import Client
+from tffdp.algorithms.round import Engine, Job, State
 from tffdp.backends.cohort import Metrics, scales_and_weights
-from tffdp.client import Client
 from tffdp.errors import UsageError
-from tffdp.layout import Tally, join
+from tffdp.models.layout import Tally, join
 from tffdp.privacy import clipping
 from tffdp.privacy.mechanisms.interface import PrivacyState
-from tffdp.round import Engine, Job, State
 from tffdp.tff_engine.adapters import ClientTensors, FunctionalModel, client_tensors
 from tffdp.tff_engine.aggregator import keyed_aggregator
 from tffdp.tff_engine.fed_avg import TffState, tff_fed_avg
-from tffdp.tff_engine.worker import MOST_MESSAGE_BYTES, temporary_worker, tff
+from tffdp.tff_runtime.worker import MOST_MESSAGE_BYTES, temporary_worker, tff
 
 # TFF's name for each of the server's moments, and its sign there: TFF's updates point backward.
 _MOMENTS = {"momentum": ("accumulator", -1), "second_moment": ("preconditioner", 1)}

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tffdp.errors import UsageError, real_number
 from tffdp.tff_engine.adapters import ClientTensors, FunctionalModel, Tensors, Weights
-from tffdp.tff_engine.worker import tff
+from tffdp.tff_runtime.worker import tff
 
 TffState: TypeAlias = tff.learning.templates.LearningAlgorithmState
 _ModelWeights: TypeAlias = tff.learning.models.ModelWeights

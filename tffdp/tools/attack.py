@@ -23,8 +23,8 @@ from tffdp.errors import UsageError
 from tffdp.paths import saving_to, typed_path
 from tffdp.privacy.display import conditional_note, format_epsilon
 from tffdp.runs import own_data
+from tffdp.runs.evaluation import score_targets
 from tffdp.runs.run import Run, with_model
-from tffdp.tools.evaluation import score_targets
 
 _FEWEST_UNITS = 5
 _ALPHA = 0.05

@@ -29,8 +29,8 @@ from tffdp.privacy.mechanisms.interface import (
 )
 
 if TYPE_CHECKING:
-    from tffdp.client import Client
-    from tffdp.layout import Tally
+    from tffdp.algorithms.client import Client
+    from tffdp.models.layout import Tally
     from tffdp.models.network import Network
     from tffdp.privacy.plan import Plan
 

@@ -10,8 +10,8 @@ import numpy as np
 from tffdp.privacy.accounting.ledger import Ledger
 
 if TYPE_CHECKING:
-    from tffdp.client import Client
-    from tffdp.layout import Tally
+    from tffdp.algorithms.client import Client
+    from tffdp.models.layout import Tally
     from tffdp.models.network import Network
 
 

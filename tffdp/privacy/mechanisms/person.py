@@ -16,13 +16,13 @@ import numpy as np
 
 from tffdp import seeds
 from tffdp.errors import UsageError
-from tffdp.layout import Tally
+from tffdp.models.layout import Tally
 from tffdp.privacy import clipping, samplers
 from tffdp.privacy.mechanisms.dp_sgd import DpSgd
 from tffdp.privacy.mechanisms.interface import Description
 
 if TYPE_CHECKING:
-    from tffdp.client import Client
+    from tffdp.algorithms.client import Client
     from tffdp.data import Clients
     from tffdp.models.network import Network
 

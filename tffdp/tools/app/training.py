@@ -18,10 +18,10 @@ from tffdp.analysis import Comparison
 from tffdp.analysis.logs import list_runs
 from tffdp.errors import UsageError, whole_number
 from tffdp.privacy.display import conditional_note, format_epsilon
-from tffdp.recipes import RECIPES
 from tffdp.runs.run import RECORD, Run, load_run
 from tffdp.tools.app import views
 from tffdp.tools.reports import content
+from tffdp.training.recipes import RECIPES
 
 _SMALL_DATA = ("digits", "breast-cancer")  # these need no download
 _POLLING_SECONDS = 1.5

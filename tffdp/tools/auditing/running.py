@@ -12,15 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from tffdp import layout, seeds
+from tffdp import seeds
 from tffdp.data import FederatedData
 from tffdp.errors import UsageError, whole_number
-from tffdp.experiment import Experiment, Request, resolve
+from tffdp.models import layout
 from tffdp.privacy import clipping, samplers
 from tffdp.privacy.plan import Plan
 from tffdp.runs.identity import identify
 from tffdp.runs.lookup import Place
 from tffdp.tools.auditing.result import Audit
+from tffdp.training.experiment import Experiment, Request, resolve
 
 _DEFAULT_CANARIES = 1000
 _MIN_CANARIES = 40  # so that the coins leave some of each kind
@@ -79,9 +80,9 @@ def audit(
     if plan.unit == "client":
         marks = np.repeat(marks, data.train.sizes)
 
-    from tffdp.loop import run_in_folder
     from tffdp.models import building
     from tffdp.tools.auditing.canaries import hosting, marked  # TensorFlow takes seconds to load
+    from tffdp.training.loop import run_in_folder
 
     def weights_of(model: Any) -> np.ndarray:
         return layout.join([variable.numpy() for variable in model.trainable_variables])

@@ -13,9 +13,9 @@ from tffdp.paths import saving_to, typed_path
 from tffdp.runs.identity import is_code
 from tffdp.runs.own_data import data_of
 from tffdp.runs.run import Run, with_model
-from tffdp.settings import Settings
 from tffdp.tools.explanations.results import Explanation, Sample, save
-from tffdp.training import train
+from tffdp.training.settings import Settings
+from tffdp.training.train import train
 
 AnyRun = Run | str | os.PathLike[str]
 

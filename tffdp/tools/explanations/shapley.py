@@ -9,9 +9,9 @@ import numpy as np
 from tqdm import tqdm
 
 from tffdp.models.network import Network
-from tffdp.tasks import task_of
-from tffdp.tasks.objective import Objective
-from tffdp.tasks.probing import gives_probabilities
+from tffdp.models.tasks import task_of
+from tffdp.models.tasks.objective import Objective
+from tffdp.models.tasks.probing import gives_probabilities
 from tffdp.tools.explanations.results import Sample
 
 with warnings.catch_warnings(action="ignore"):  # about widgets and plotting libraries

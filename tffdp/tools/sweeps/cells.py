@@ -16,14 +16,14 @@ from tffdp import declarations
 from tffdp.data import DataOptions, FederatedData, load
 from tffdp.data.loading import FIRST_SPLIT_CONDITION
 from tffdp.errors import TrainingWarning, UsageError
-from tffdp.experiment import Request
 from tffdp.runs import first_release, folder, lookup
 from tffdp.runs.lookup import Matcher, Place
 from tffdp.runs.run import RECORD, Record, Run, load_run
-from tffdp.settings import Settings
 from tffdp.tools.sweeps.grid import Grid, Point
 from tffdp.tools.sweeps.tuning import Charge
-from tffdp.training import train
+from tffdp.training.experiment import Request
+from tffdp.training.settings import Settings
+from tffdp.training.train import train
 
 _DATA_OPTIONS = [name for name in declarations.names(DataOptions) if name != "unit"]
 _CLIENT_OPTIONS = ("clients", "partition", "client_column", "person_column")

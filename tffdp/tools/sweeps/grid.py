@@ -16,8 +16,8 @@ import numpy as np
 
 from tffdp.algorithms.own import Algorithm
 from tffdp.errors import UsageError, one_of, whole_number
-from tffdp.experiment import KEYWORDS
 from tffdp.paths import read_toml, typed_path
+from tffdp.training.experiment import KEYWORDS
 
 MAX_CELLS = 10_000
 _MAX_FILE_BYTES = 1_000_000

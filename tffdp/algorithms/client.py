@@ -13,10 +13,10 @@ import numpy as np
 from tffdp import seeds
 from tffdp.algorithms import checks
 from tffdp.errors import UsageError
-from tffdp.layout import Tally
+from tffdp.models.layout import Tally
 
 if TYPE_CHECKING:
-    from tffdp.round import Job, State
+    from tffdp.algorithms.round import Job, State
 
 
 class Client:

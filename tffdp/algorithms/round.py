@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from tffdp.data import FederatedData
     from tffdp.models.network import Network
     from tffdp.privacy.plan import Plan
-    from tffdp.settings import Settings
+    from tffdp.training.settings import Settings
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 from tffdp.data import FederatedData
 from tffdp.errors import one_of
-from tffdp.tasks.classification import Classification
-from tffdp.tasks.interface import Task
-from tffdp.tasks.next_token import NextToken
-from tffdp.tasks.regression import Regression
+from tffdp.models.tasks.classification import Classification
+from tffdp.models.tasks.interface import Task
+from tffdp.models.tasks.next_token import NextToken
+from tffdp.models.tasks.regression import Regression
 
 TASKS: dict[str, Task] = {
     "classification": Classification(),

@@ -11,9 +11,9 @@ from keras import ops
 
 from tffdp.data import FederatedData
 from tffdp.errors import UsageError, first_line
-from tffdp.frameworks import Tensor
-from tffdp.tasks.interface import Task
-from tffdp.tasks.probing import Sample
+from tffdp.models.frameworks import Tensor
+from tffdp.models.tasks.interface import Task
+from tffdp.models.tasks.probing import Sample
 
 # Of Keras's own functions, by their names in lower case with no underscores.
 _FOR_TWO_CLASSES = re.compile(r"binary|auc|precision|recall|(true|false)(pos|neg)|specificity")

@@ -13,24 +13,24 @@ from contextlib import AbstractContextManager
 import keras
 from tqdm import tqdm
 
-from tffdp import backends, scoring, seeds
+from tffdp import backends, seeds
 from tffdp.algorithms import own
+from tffdp.algorithms.round import Engine, Job, State, federated_round
 from tffdp.backends import devices
 from tffdp.backends.cohort import Metrics
 from tffdp.errors import UsageError
-from tffdp.experiment import Experiment
-from tffdp.models import building, frozen
+from tffdp.models import building, frozen, scoring
 from tffdp.models.network import Network
+from tffdp.models.tasks.objective import objective_of
 from tffdp.privacy.display import format_epsilon
 from tffdp.privacy.mechanisms import mechanism_of
-from tffdp.reacting import Reaction
-from tffdp.round import Engine, Job, State, federated_round
 from tffdp.runs import folder, identity
 from tffdp.runs.log import COLUMNS
 from tffdp.runs.lookup import Place
 from tffdp.runs.run import MODEL, Run, load_run, read_metrics
 from tffdp.runs.writer import RunWriter
-from tffdp.tasks.objective import objective_of
+from tffdp.training.experiment import Experiment
+from tffdp.training.reacting import Reaction
 
 Row = dict[str, float]
 

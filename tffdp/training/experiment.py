@@ -15,8 +15,8 @@ from tffdp.errors import UsageError, one_of
 from tffdp.privacy import calibration
 from tffdp.privacy.mechanisms import distributed
 from tffdp.privacy.plan import Plan, protects_clients
-from tffdp.recipes import RECIPES
-from tffdp.settings import PlanOptions, Settings
+from tffdp.training.recipes import RECIPES
+from tffdp.training.settings import PlanOptions, Settings
 
 KEYWORDS = declarations.names(PlanOptions, Settings, DataOptions)
 DEFAULT_EPSILON = 3.0

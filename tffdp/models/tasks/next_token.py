@@ -7,8 +7,8 @@ from keras import ops
 
 from tffdp.data import FederatedData
 from tffdp.errors import UsageError
-from tffdp.frameworks import Tensor
-from tffdp.tasks.classification import Classification
+from tffdp.models.frameworks import Tensor
+from tffdp.models.tasks.classification import Classification
 
 PADDING = 0
 

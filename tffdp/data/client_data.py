@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tffdp.data.pool import Clients, is_image
-from tffdp.tff_engine.worker import tff
+from tffdp.tff_runtime.worker import tff
 
 
 class ClientData(tff.simulation.datasets.ClientData):

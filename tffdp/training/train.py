@@ -5,17 +5,17 @@ import sys
 import warnings
 from collections.abc import Iterator
 
-from tffdp import advice
 from tffdp.data import DataOptions, FederatedData, is_named
 from tffdp.declarations import keywords_from
 from tffdp.errors import TrainingWarning, UsageError
-from tffdp.experiment import Request
 from tffdp.paths import typed_path
 from tffdp.privacy.plan import Plan
 from tffdp.privacy.statement import delta_warning
 from tffdp.runs import folder, lookup, repeating
 from tffdp.runs.run import MODEL, RECORD, Run, load_run
-from tffdp.settings import ClientSettings, PlanOptions, RunSettings, ServerSettings
+from tffdp.training import advice
+from tffdp.training.experiment import Request
+from tffdp.training.settings import ClientSettings, PlanOptions, RunSettings, ServerSettings
 
 
 @keywords_from(PlanOptions, RunSettings, ClientSettings, ServerSettings, DataOptions)
@@ -80,7 +80,7 @@ def train(
         if warning := advice.before_training(experiment):
             warnings.warn(warning, TrainingWarning, stacklevel=2)
 
-        from tffdp.loop import run_in_folder  # TensorFlow takes seconds to load
+        from tffdp.training.loop import run_in_folder  # TensorFlow takes seconds to load
 
         run = run_in_folder(place, overwrite=overwrite, progress=progress)
     if warning := advice.after_training(run, experiment.data):

@@ -20,7 +20,7 @@ from tffdp.privacy.mechanisms import mechanism_of, person
 if TYPE_CHECKING:
     from tffdp.data import FederatedData
     from tffdp.privacy.plan import Plan
-    from tffdp.settings import PlanOptions, Settings
+    from tffdp.training.settings import PlanOptions, Settings
 
     Defaults = tuple[PlanOptions, Settings]
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow.python.client import device_lib
 
 from tffdp.errors import UsageError
-from tffdp.frameworks import Tensor, Tensors
+from tffdp.models.frameworks import Tensor, Tensors
 
 # TensorFlow cannot be relied on to vectorise the gradients of loops, branches and calls.
 _CONTROL_FLOW = re.compile(r"(Stateless)?(While|If|Case)|.*(Call|PyFunc.*)|TensorList.*")

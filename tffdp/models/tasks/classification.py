@@ -9,7 +9,7 @@ from scipy import special
 
 from tffdp.data import FederatedData
 from tffdp.errors import UsageError
-from tffdp.frameworks import Tensor
+from tffdp.models.frameworks import Tensor
 
 
 class Classification:

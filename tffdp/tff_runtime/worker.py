@@ -18,7 +18,7 @@ import joblib
 from google._upb import _message as protobuf
 
 from tffdp.errors import UsageError
-from tffdp.tff_engine.importing import tff
+from tffdp.tff_runtime.importing import tff
 
 # isort: split
 import portpicker  # after the import above, which says how to install what is missing

@@ -7,10 +7,10 @@ import numpy as np
 from keras import ops
 
 from tffdp import threads
+from tffdp.algorithms.round import Job
 from tffdp.backends.cohort import Metrics
 from tffdp.data import Clients, FederatedData
 from tffdp.models.network import Network
-from tffdp.round import Job
 
 _BATCH = 512
 

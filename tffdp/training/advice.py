@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from tffdp.data import FederatedData
-from tffdp.experiment import Experiment
 from tffdp.privacy import clipping
 from tffdp.privacy.mechanisms import mechanism_of
 from tffdp.runs.run import Run
+from tffdp.training.experiment import Experiment
 
 _BEST = "recipe='best' (--recipe best)"
 # How far all of a run's noise may move each weight, before the model is lost in it.

@@ -10,8 +10,8 @@ from keras import ops
 
 from tffdp.data import FederatedData
 from tffdp.errors import UsageError
-from tffdp.frameworks import Tensor
-from tffdp.tasks.interface import Task
+from tffdp.models.frameworks import Tensor
+from tffdp.models.tasks.interface import Task
 
 
 def made_up_inputs(shape: Sequence[int], rows: int, seed: int = 0) -> np.ndarray:

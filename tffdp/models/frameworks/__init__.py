@@ -46,11 +46,11 @@ class Framework(Protocol):
 def framework() -> Framework:
     name = keras.backend.backend()
     if name == "tensorflow":
-        from tffdp.frameworks.with_tensorflow import TensorFlow
+        from tffdp.models.frameworks.with_tensorflow import TensorFlow
 
         return TensorFlow()
     if name == "jax":
-        from tffdp.frameworks.with_jax import Jax
+        from tffdp.models.frameworks.with_jax import Jax
 
         return Jax()
     raise UsageError(f"tffdp cannot use Keras on {name}. Set KERAS_BACKEND to tensorflow or jax.")

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 
 from tffdp.data import FederatedData
-from tffdp.frameworks import Tensor
+from tffdp.models.frameworks import Tensor
 
 
 class Task(Protocol):

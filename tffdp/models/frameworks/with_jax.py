@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from tffdp.frameworks import Tensor, Tensors
+from tffdp.models.frameworks import Tensor, Tensors
 
 
 class Jax:

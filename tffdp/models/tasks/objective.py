@@ -9,12 +9,12 @@ from keras import ops
 
 from tffdp.data import FederatedData
 from tffdp.errors import UsageError
-from tffdp.frameworks import Tensor
-from tffdp.settings import Settings
-from tffdp.tasks import keras_functions, task_of
-from tffdp.tasks.interface import Task
-from tffdp.tasks.keras_functions import KerasFunction
-from tffdp.tasks.probing import Sample, gives_probabilities
+from tffdp.models.frameworks import Tensor
+from tffdp.models.tasks import keras_functions, task_of
+from tffdp.models.tasks.interface import Task
+from tffdp.models.tasks.keras_functions import KerasFunction
+from tffdp.models.tasks.probing import Sample, gives_probabilities
+from tffdp.training.settings import Settings
 
 
 @dataclasses.dataclass(frozen=True)

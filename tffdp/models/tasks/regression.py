@@ -12,7 +12,7 @@ from keras import ops
 
 from tffdp.data import FederatedData
 from tffdp.errors import UsageError
-from tffdp.frameworks import Tensor
+from tffdp.models.frameworks import Tensor
 
 
 class Regression:

@@ -9,15 +9,15 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, Union
 
-from tffdp import reacting
-from tffdp import setting_checks as checks
 from tffdp.algorithms import ALGORITHMS, Algorithm, own
 from tffdp.declarations import Overridable, choice, positive, setting, switch, whole
 from tffdp.errors import UsageError, whole_number
 from tffdp.privacy.display import format_epsilon
 from tffdp.privacy.mechanisms import per_client
 from tffdp.privacy.plan import MOST_ROUNDS, Plan, PrivacyOptions
-from tffdp.recipes import RECIPES
+from tffdp.training import reacting
+from tffdp.training import setting_checks as checks
+from tffdp.training.recipes import RECIPES
 
 if TYPE_CHECKING:
     import keras

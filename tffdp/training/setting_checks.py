@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from tffdp import reacting
 from tffdp.algorithms import ALGORITHMS, own
 from tffdp.declarations import Check, positive
 from tffdp.errors import UsageError, one_of, real_number
+from tffdp.training import reacting
 
 _at_least_zero = positive(zero=True)
 

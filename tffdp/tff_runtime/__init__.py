@@ -1,0 +1,1 @@
+"""Importing TensorFlow Federated on today's Python, and running its worker."""

@@ -1,0 +1,1 @@
+"""From a call to a finished run: the settings, the recipes and the loop."""

@@ -76,11 +76,11 @@ def ragged(toy):
 
 @pytest.fixture
 def train(tmp_path):
-    """`tffdp.train` into a new folder each time, seeded and with no bar."""
+    """`tffdp.train` into a new folder each time: seeded, with no bar, and by the thesis recipe."""
     folders = (tmp_path / f"run{number}" for number in itertools.count())
 
     def run(data, plan=None, **options):
-        defaults = {"out": next(folders), "seed": 0, "progress": False}
+        defaults = {"out": next(folders), "seed": 0, "progress": False, "recipe": "thesis"}
         return tffdp.train(data, plan, **(defaults | options))
 
     return run
@@ -92,7 +92,7 @@ def job_of():
     from tffdp.training import experiment, loop
 
     def build(data, plan=None, **options):
-        options = {"seed": 0} | ({} if plan else {"noise": 0}) | options
+        options = {"seed": 0, "recipe": "thesis"} | ({} if plan else {"noise": 0}) | options
         return loop.assemble(experiment.resolve(experiment.Request.of(data, plan, options)))
 
     return build

@@ -134,3 +134,33 @@ def switch(name: str, value: object) -> bool:
     if type(value).__name__ != "bool":  # NumPy's has the same name
         raise UsageError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
+
+
+def share(name: str, value: object) -> float:
+    if (share := real_number(name, value, zero=True)) > 1:
+        raise UsageError(f"{name} must be from 0 to 1, not {share:g}.")
+    return share
+
+
+def takes(function: Callable, arguments: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(arguments))
+    except TypeError:
+        return False
+    except ValueError:  # some functions written in C have no signature
+        pass
+    return True
+
+
+def function_of(arguments: int) -> Check:
+    def check(name: str, value: object) -> object:
+        if not callable(value):
+            raise UsageError(f"{name} must be a function, not {value!r}.")
+        if not takes(value, arguments):
+            raise UsageError(
+                f"{name} is called with {arguments} argument{'s' * (arguments > 1)}, but yours "
+                f"takes {inspect.signature(value)}. help(tffdp.train) says what they are."
+            )
+        return value
+
+    return check

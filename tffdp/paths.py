@@ -2,11 +2,12 @@
 
 import contextlib
 import errno
+import hashlib
 import os
 import tempfile
 import tomllib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,6 +15,7 @@ import filelock
 
 from tffdp.errors import UsageError
 
+WRITTEN = ".tffdp-files"  # in a folder of results: the digest and name of each file that is ours
 # How network drives say that they lack locks, or cannot be made to write at once.
 _UNSUPPORTED = (errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 
@@ -79,6 +81,48 @@ def file_lock(file: Path, timeout: float = -1) -> Iterator[None]:
         yield
 
 
+def check_free(folder: Path, names: Iterable[str]) -> None:
+    """Refuses to go on if a file of one of these names is not the one that the kit left there."""
+    known = _listed(folder)
+    for name in names:
+        file = folder / name
+        is_ours = file.is_file() and _entry(name, file.read_bytes()) in known
+        if file.is_symlink() or (file.exists() and not is_ours):
+            raise UsageError(
+                f"{file} was not written by tffdp, or has been changed since, so it is not "
+                "replaced. Move it, or choose another folder."
+            )
+
+
+def save_files(folder: Path, files: Mapping[str, bytes | str]) -> list[Path]:
+    """Writes results, and replaces only earlier ones. Nothing is written if a name is taken."""
+    contents = {name: c.encode() if isinstance(c, str) else c for name, c in files.items()}
+    try:
+        check_free(folder, contents)
+        folder.mkdir(parents=True, exist_ok=True)
+        claim(folder, contents)  # first, so that a crash leaves no file that is not listed
+        for name, content in contents.items():
+            write_whole(folder / name, content)
+    except OSError as error:
+        raise UsageError(f"Cannot save to {folder}: {error}.") from error
+    return [folder / name for name in contents]
+
+
+def claim(folder: Path, contents: Mapping[str, bytes]) -> None:
+    """Lists files of these names and contents as the kit's."""
+    entries = _listed(folder) | {_entry(name, content) for name, content in contents.items()}
+    write_whole(folder / WRITTEN, "".join(f"{entry}\n" for entry in sorted(entries)).encode())
+
+
+def _listed(folder: Path) -> set[str]:
+    file = folder / WRITTEN
+    return set(file.read_text("utf-8").splitlines()) if file.is_file() else set()
+
+
+def _entry(name: str, content: bytes) -> str:
+    return f"{hashlib.sha256(content).hexdigest()[:16]} {name}"
+
+
 def write_whole(path: Path, content: bytes, *, is_secret: bool = False) -> None:
     """Leaves the old content or the new, wherever the process dies.
 
@@ -86,7 +130,8 @@ def write_whole(path: Path, content: bytes, *, is_secret: bool = False) -> None:
     """
     partial = partial_path(path)
     try:
-        partial.touch(0o600 if is_secret else 0o666)
+        partial.unlink(missing_ok=True)  # it may be a link
+        partial.touch(0o600 if is_secret else 0o666, exist_ok=False)
         with partial.open("wb") as file:
             file.write(content)
             _flush(file)
@@ -128,7 +173,7 @@ def _erase(path: Path) -> None:
     """Empties a file before deleting it, since Google Drive keeps deleted files in its bin."""
     if not path.exists():
         return
-    if not path.is_symlink():  # what a link points to is not ours
+    if not path.is_symlink() and path.stat().st_nlink == 1:  # a backup may share its content
         with path.open("wb") as file:
             _flush(file)
     path.unlink()

@@ -15,8 +15,8 @@ from tffdp.errors import UsageError
 
 if TYPE_CHECKING:
     from tffdp.algorithms.client import Client
+    from tffdp.algorithms.settings import RoundSettings
     from tffdp.privacy.plan import Plan
-    from tffdp.training.settings import Settings
 
 
 def client_update(client: Client, global_weights: np.ndarray) -> ClientUpdate:
@@ -26,7 +26,7 @@ def client_update(client: Client, global_weights: np.ndarray) -> ClientUpdate:
     return ClientUpdate(fedavg.local_sgd(client, global_weights, proximal_gradient))
 
 
-def check(plan: Plan, settings: Settings) -> None:
+def check(plan: Plan, settings: RoundSettings) -> None:
     if settings.client_lr * settings.prox_mu >= 1:
         raise UsageError("FedProx needs client_lr times prox_mu below 1, or its pull overshoots.")
 

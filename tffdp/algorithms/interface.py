@@ -12,9 +12,9 @@ import numpy as np
 if TYPE_CHECKING:
     from tffdp.algorithms.client import Client
     from tffdp.algorithms.round import Job
+    from tffdp.algorithms.settings import RoundSettings
     from tffdp.models.layout import Layout
     from tffdp.privacy.plan import Plan
-    from tffdp.training.settings import Settings
 
 Arrays = Mapping[str, np.ndarray]
 _NONE: Arrays = types.MappingProxyType({})
@@ -33,7 +33,7 @@ class Server(NamedTuple):
     weights: np.ndarray
     state: Arrays
     plan: Plan
-    settings: Settings
+    settings: RoundSettings
     layout: Layout
 
 
@@ -62,7 +62,7 @@ class Algorithm:
     sends_unclipped: bool = False
     own_settings: tuple[str, ...] = ()
     defaults: Mapping[str, object] = dataclasses.field(default_factory=dict)
-    check: Callable[[Plan, Settings], None] | None = None
+    check: Callable[[Plan, RoundSettings], None] | None = None
     update_scales: Callable[[Job, np.ndarray], np.ndarray] | None = None
     warm_up_rounds: Callable[[Plan], int] = lambda plan: 0
     pools_clients: bool = False

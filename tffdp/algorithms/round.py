@@ -21,12 +21,12 @@ from tffdp.privacy import samplers
 from tffdp.privacy.mechanisms.interface import Mechanism, PrivacyState
 
 if TYPE_CHECKING:
+    from tffdp.algorithms.settings import RoundSettings
     from tffdp.backends import Backend
     from tffdp.backends.cohort import Metrics
     from tffdp.data import FederatedData
     from tffdp.models.network import Network
     from tffdp.privacy.plan import Plan
-    from tffdp.training.settings import Settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Job:
 
     data: FederatedData
     plan: Plan
-    settings: Settings
+    settings: RoundSettings
     network: Network
     algorithm: Algorithm
     mechanism: Mechanism

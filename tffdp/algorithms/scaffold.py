@@ -20,8 +20,8 @@ from tffdp.errors import UsageError
 
 if TYPE_CHECKING:
     from tffdp.algorithms.client import Client
+    from tffdp.algorithms.settings import RoundSettings
     from tffdp.privacy.plan import Plan
-    from tffdp.training.settings import Settings
 
 _WARM_UP_PARTICIPATIONS = 4
 
@@ -72,7 +72,7 @@ def warm_up_rounds(plan: Plan) -> int:
     return math.ceil(_WARM_UP_PARTICIPATIONS * plan.clients / plan.cohort_sizes[0])
 
 
-def check(plan: Plan, settings: Settings) -> None:
+def check(plan: Plan, settings: RoundSettings) -> None:
     if settings.client_momentum or not settings.client_lr:
         raise UsageError(
             "SCAFFOLD's controls assume plain SGD steps: it needs client_lr above 0 and no "

@@ -11,12 +11,12 @@ from tffdp.algorithms import fedavg, fedprox, scaffold
 from tffdp.algorithms.client import Client
 from tffdp.algorithms.interface import ClientUpdate
 from tffdp.algorithms.round import Job
+from tffdp.algorithms.settings import ClientSettings
 from tffdp.models.frameworks import Tensor, Tensors
 from tffdp.privacy.mechanisms import mechanism_of
 from tffdp.privacy.mechanisms.dp_sgd import DpSgd
 from tffdp.privacy.mechanisms.gaussian import Gaussian
 from tffdp.training.experiment import Experiment
-from tffdp.training.settings import ClientSettings
 
 _CLIENT_UPDATES = (fedavg.client_update, fedprox.client_update, scaffold.client_update)
 _GRADIENTS = (Gaussian.gradient, DpSgd.gradient)

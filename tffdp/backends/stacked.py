@@ -18,6 +18,7 @@ import numpy as np
 from tffdp.algorithms import fedavg
 from tffdp.algorithms.client import Client, step_count
 from tffdp.algorithms.round import Job, State
+from tffdp.algorithms.settings import ClientSettings
 from tffdp.backends import compiled, numpy_network, reference, threaded
 from tffdp.backends.cohort import CohortSum, contribute, scales_and_weights
 from tffdp.backends.numpy_network import NumpyNetwork, loss_gradient
@@ -28,7 +29,6 @@ from tffdp.models.network import Network
 from tffdp.privacy.mechanisms import mechanism_of
 from tffdp.privacy.mechanisms.gaussian import Gaussian
 from tffdp.training.experiment import Experiment
-from tffdp.training.settings import ClientSettings
 
 _SETTINGS = {"batch_size", "local_epochs", "local_steps", "client_lr", "effective_steps"}
 _MOST_LATER_ROWS = 192  # after a client's first step; beyond this, weights of its own cost less

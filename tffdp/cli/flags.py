@@ -4,9 +4,10 @@ import argparse
 import dataclasses
 from collections.abc import Callable, Collection
 
+from tffdp.algorithms.settings import ClientSettings, RoundSettings, ServerSettings
 from tffdp.data import NAMES, DataOptions
 from tffdp.declarations import Declaration, declarations
-from tffdp.training.settings import ClientSettings, PlanOptions, RunSettings, ServerSettings
+from tffdp.training.settings import PlanOptions, RunSettings
 
 _GROUPS = {
     "privacy": PlanOptions,
@@ -14,6 +15,7 @@ _GROUPS = {
     "the run": RunSettings,
     "the clients": ClientSettings,
     "the server": ServerSettings,
+    "the algorithm": RoundSettings,
 }
 _PLAIN_TYPES: dict[str, Callable[[str], object]] = {
     "int": int,

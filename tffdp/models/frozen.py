@@ -17,7 +17,6 @@ from tffdp.models.frameworks import Tensor, framework
 from tffdp.models.tasks import probing
 from tffdp.runs.fingerprint import NotComparable
 from tffdp.runs.identity import model_digest
-from tffdp.training.experiment import Experiment
 from tffdp.training.recipes import FEATURE_NORM
 
 _BATCH = 64
@@ -28,16 +27,13 @@ _STEP_OF_16_BITS = FEATURE_NORM / 32_000
 
 
 def computed_once(
-    model: keras.Model, experiment: Experiment, device: str
+    model: keras.Model, data: FederatedData, device: str, *, is_ours: bool, in_16_bits: bool
 ) -> tuple[keras.Model, FederatedData]:
     """The part of a model from `building.build` that trains, and the data as that part sees it."""
-    data, settings = experiment.data, experiment.settings
-    is_ours = isinstance(settings.model, str)  # such frozen layers are those of edges.py
     if not (parts := _split(model, data, is_ours=is_ours)):
         return model, data
     stage, rest = parts
-    # A user's algorithm reads the features themselves.
-    is_large = len(data.train) >= _LEAST_CLIENTS_FOR_16_BITS and isinstance(settings.algorithm, str)
+    is_large = len(data.train) >= _LEAST_CLIENTS_FOR_16_BITS and in_16_bits
     step = _STEP_OF_16_BITS if is_ours and is_large else None
     splits = (data.train, data.validation, data.test)
     # The three usually share one array of inputs.

@@ -7,7 +7,7 @@ refused here until it has one, rather than trained as something else.
 from typing import NoReturn
 
 from tffdp.algorithms import fedavg, fednova, fedprox
-from tffdp.data import FederatedData
+from tffdp.algorithms.settings import ClientSettings, RoundSettings, ServerSettings
 from tffdp.errors import UsageError
 from tffdp.privacy.mechanisms import mechanism_of
 from tffdp.privacy.mechanisms.correlated import Toeplitz, Tree
@@ -15,7 +15,6 @@ from tffdp.privacy.mechanisms.distributed import Distributed
 from tffdp.privacy.mechanisms.gaussian import Gaussian
 from tffdp.privacy.mechanisms.local import Local
 from tffdp.privacy.plan import Plan
-from tffdp.training.settings import ClientSettings, ServerSettings, Settings
 
 _ALGORITHMS = (fedavg.FEDAVG, fedprox.FEDPROX, fednova.FEDNOVA)
 _MECHANISMS = (Gaussian, Tree, Toeplitz, Local, Distributed)
@@ -36,15 +35,17 @@ _WHY_NOT_SETTING = {
 }
 
 
-def check_supported(plan: Plan, settings: Settings) -> None:
+def check_supported(plan: Plan, settings: RoundSettings, task: str, device: str) -> None:
     """Refuses, by name and with the reason, whatever the engine is not known to honour."""
     check_plan(plan)
+    if task not in _TASKS:
+        _refuse(f"task {task}", _NO_COMPUTATION)
     if plan.trust != "central" and plan.clients > _MOST_CLIENT_NUMBER:
         _refuse(f"trust {plan.trust}", "with so many clients, some would share their noise")
     algorithm, name = settings.implementation, f"algorithm {settings.algorithm_name}"
     if not isinstance(settings.algorithm, str):
         _refuse(name, _IS_PYTHON)
-    if settings.device == "gpu":
+    if device == "gpu":
         _refuse("device gpu", "TFF's worker is built for the CPU alone")
     if algorithm.keeps_client_state:
         _refuse(name, "TFF's clients keep no state between rounds")
@@ -60,11 +61,6 @@ def check_plan(plan: Plan) -> None:
     mechanism = mechanism_of(plan)
     if type(mechanism) not in _MECHANISMS:  # a subclass may add other noise
         _refuse(f"mechanism {plan.mechanism}", _NO_COMPUTATION)
-
-
-def check_task(data: FederatedData) -> None:
-    if data.task not in _TASKS:
-        _refuse(f"task {data.task}", _NO_COMPUTATION)
 
 
 def _refuse(name: str, reason: str) -> NoReturn:

@@ -20,7 +20,7 @@ from tffdp.models.tasks.objective import Objective, objective_of
 from tffdp.privacy.samplers import shuffled_batches
 from tffdp.tff_engine import check_task
 from tffdp.tff_runtime.worker import tff
-from tffdp.training.settings import AnyModel, Settings
+from tffdp.training.settings import AnyModel
 
 Weights: TypeAlias = tuple[tf.Tensor, ...]  # one for each trainable variable
 Tensors: TypeAlias = collections.OrderedDict[str, tf.Tensor]
@@ -32,7 +32,9 @@ def tff_model(
 ) -> "FunctionalModel":
     """A named or Keras 3 model as a `tff.learning.models.FunctionalModel`, for `tff_datasets`."""
     whole = building.build(model, data, seed)
-    return FunctionalModel(Network(whole, objective_of(whole, data, Settings(model=model))), data)
+    return FunctionalModel(
+        Network(whole, objective_of(whole, data, is_named=isinstance(model, str))), data
+    )
 
 
 def tff_datasets(

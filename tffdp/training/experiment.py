@@ -113,8 +113,7 @@ def resolve(request: Request) -> Experiment:
     _check_algorithm(plan, settings)
     _check_privacy(data, plan, settings)
     if settings.engine == "tff":
-        tff_engine.check_supported(plan, settings)
-        tff_engine.check_task(data)
+        tff_engine.check_supported(plan, settings, data.task, settings.device)
     return Experiment(data, plan, settings, tuple(notices))
 
 

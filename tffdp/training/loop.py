@@ -13,17 +13,14 @@ from contextlib import AbstractContextManager
 import keras
 from tqdm import tqdm
 
-from tffdp import backends, seeds
-from tffdp.algorithms import own
+from tffdp import seeds
 from tffdp.algorithms.round import Engine, Job, State, federated_round
-from tffdp.backends import devices
+from tffdp.backends import assembly
 from tffdp.backends.cohort import Metrics
 from tffdp.errors import UsageError
-from tffdp.models import building, frozen, scoring
-from tffdp.models.network import Network
+from tffdp.models import building, scoring
 from tffdp.models.tasks.objective import objective_of
 from tffdp.privacy.display import format_epsilon
-from tffdp.privacy.mechanisms import mechanism_of
 from tffdp.runs import folder, identity
 from tffdp.runs.log import COLUMNS
 from tffdp.runs.lookup import Place
@@ -35,7 +32,6 @@ from tffdp.training.reacting import Reaction
 Row = dict[str, float]
 
 _MOST_WEIGHT = 1e12
-_MOST_NOISE_BYTES = 2**30  # TFF's messages hold 2 GiB at most
 
 
 def run_in_folder(place: Place, *, overwrite: bool = False, progress: bool = True) -> Run:
@@ -56,31 +52,19 @@ def assemble(experiment: Experiment) -> tuple[keras.Model, Job]:
     """The whole model, which takes raw inputs, and the job that trains it."""
     data, plan, settings = experiment.data, experiment.plan, experiment.settings
     model = building.build(settings.model, data, settings.seed)
-    objective = objective_of(model, data, settings)
-    device = devices.choose(model, experiment)
-    trained, data = frozen.computed_once(model, experiment, device)
-    network = Network(trained, objective, device)
-    backend = backends.fastest(network, dataclasses.replace(experiment, data=data))
-    if backend.network is not Network:
-        network = backend.network(trained, objective, device)
-    if isinstance(settings.model, str) and objective.loss is None:
-        network.share_programs()
-    algorithm, mechanism = settings.implementation, mechanism_of(plan)
-
-    weight_bytes = network.initial_weights.nbytes
-    keeps_weights = algorithm.keeps_client_state and isinstance(settings.algorithm, str)
-    if keeps_weights and plan.clients * weight_bytes > own.MOST_STATE_BYTES:
-        raise UsageError(
-            f"Algorithm {settings.algorithm} keeps a copy of the weights for each client, which "
-            "here is over 4 GiB. Use fewer clients or a smaller model."
-        )
-    if mechanism.remembered_vectors * weight_bytes > _MOST_NOISE_BYTES:
-        raise UsageError(
-            "Correlated noise keeps a copy of the weights for each band or level, which here is "
-            "over 1 GiB. Use fewer bands or a smaller model."
-        )
+    is_named = isinstance(settings.model, str)
+    objective = objective_of(
+        model,
+        data,
+        is_named=is_named,
+        loss=settings.loss,
+        metrics=settings.metrics,
+        class_weight=settings.class_weight,
+    )
+    device = "cpu" if settings.engine == "tff" else settings.device
     key = seeds.key_from(settings.seed)
-    return model, Job(data, plan, settings, network, algorithm, mechanism, backend, key)
+    job = assembly.job_for(model, objective, data, plan, settings, key, device, is_named=is_named)
+    return model, job
 
 
 def _running_here(job: Job) -> AbstractContextManager[Engine]:

@@ -7,10 +7,19 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, Union
+from typing import TYPE_CHECKING, Union
 
-from tffdp.algorithms import ALGORITHMS, Algorithm, own
-from tffdp.declarations import Overridable, choice, positive, setting, switch, whole
+from tffdp.algorithms.settings import RoundSettings
+from tffdp.declarations import (
+    Overridable,
+    choice,
+    function_of,
+    positive,
+    setting,
+    share,
+    switch,
+    whole,
+)
 from tffdp.errors import UsageError, whole_number
 from tffdp.privacy.display import format_epsilon
 from tffdp.privacy.mechanisms import per_client
@@ -23,12 +32,9 @@ if TYPE_CHECKING:
     import keras
 
 AnyModel = Union[str, "keras.Model", Callable[[], "keras.Model"]]
-Weights = own.Weights
 
 _count = whole(most=10**7)
 _at_least_zero = positive(zero=True)
-_below_one = positive(zero=True, below=1)
-_BY_ROUND = "In Python, also a list, or a function of the round, counted from 0."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,74 +66,6 @@ class PlanOptions(PrivacyOptions, Overridable):
         "The noise multiplier over the cohort. With a budget, it finds the smallest cohort.",
         positive(),
     )
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ClientSettings(Overridable):
-    """What a client's local training reads."""
-
-    batch_size: int = setting("The examples in a local step (default 32).", _count, default=32)
-    local_epochs: int = setting(
-        "A client's passes over its data in a round (default 1).", _count, default=1
-    )
-    local_steps: int | None = setting("A client's steps in a round, instead of epochs.", _count)
-    client_lr: float = setting(
-        f"The clients' learning rate (default 0.01). {_BY_ROUND}",
-        checks.learning_rate,
-        default=0.01,
-    )
-    client_momentum: float = setting(
-        "The clients' momentum, which restarts in each round (default 0).", _below_one, default=0.0
-    )
-    weight_decay: float = setting(
-        "This times the weights is added to each gradient (default 0).", _at_least_zero, default=0.0
-    )
-    prox_mu: float = setting(
-        "FedProx's pull toward the global weights (default 0.01).", _at_least_zero, default=0.0
-    )
-    effective_steps: float | None = setting("FedNova's common number of steps.", _at_least_zero)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ServerSettings(Overridable):
-    """How updates are combined and applied."""
-
-    transform_update: Callable[[Weights], Weights] | None = setting(
-        "Your function of each client's update. The clip comes after it.", checks.function_of(1)
-    )
-    weighting: str = setting(
-        "Of the clients' updates: uniform or size (default uniform).",
-        choice(("uniform", "size")),
-        default="uniform",
-    )
-    server_optimizer: str = setting(
-        "sgd, momentum or adam (default momentum).",
-        choice(("sgd", "momentum", "adam")),
-        default="momentum",
-    )
-    server_lr: float = setting(
-        f"The server's learning rate (default 1; 0.01 for adam). {_BY_ROUND}",
-        checks.learning_rate,
-        default=1.0,
-    )
-    server_momentum: float = setting(
-        "The server's momentum, or Adam's first decay (default 0.9).", _below_one, default=0.9
-    )
-    server_decay: float = setting(
-        "The share by which the server's rate falls, linearly, over the plan (default 0).",
-        checks.share,
-        default=0.0,
-    )
-    server_step: Callable[[Weights, Weights, int], Weights] | None = setting(
-        "Your function of (weights, mean update, round), in place of the server's optimizer.",
-        checks.function_of(3),
-    )
-    diagnostics: bool = setting(
-        "Log figures of the raw updates, which are not private.", switch, default=False
-    )
-
-    def server_rate(self, plan: Plan, round_: int) -> float:
-        return self.server_lr * (1 - self.server_decay * round_ / plan.rounds)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -166,17 +104,6 @@ class RunSettings(Overridable):
         checks.class_weight,
         parse=checks.weights_by_name,
     )
-    algorithm: str | own.Algorithm = setting(
-        f"One of {', '.join(ALGORITHMS)} (default fedavg). In Python, also a tffdp.Algorithm.",
-        checks.algorithm,
-        default="fedavg",
-        parse=str,
-    )
-    client_dropout: float = setting(
-        "The probability that a chosen client fails to report (default 0). It does not lower ε.",
-        _below_one,
-        default=0.0,
-    )
     device: str = setting(
         "cpu, gpu or auto (the default), which takes a GPU if the run gains by one.",
         choice(("auto", "cpu", "gpu")),
@@ -208,29 +135,15 @@ class RunSettings(Overridable):
     )
     average_last: float = setting(
         "The model is the mean of this last share of the rounds' weights (default 0).",
-        checks.share,
+        share,
         default=0.0,
     )
     eval_every: int = setting("The rounds between validations (default 5).", _count, default=5)
     log_test: bool = setting("Log test scores at each validation.", switch, default=False)
     callback: Callable[[int, keras.Model], dict[str, float] | None] | None = setting(
         "Your function of (round, model). A dict that it returns adds columns to the log.",
-        checks.function_of(2),
+        function_of(2),
     )
-
-    @property
-    def implementation(self) -> Algorithm:
-        """The algorithm that `algorithm` stands for."""
-        if isinstance(self.algorithm, str):
-            return ALGORITHMS[self.algorithm]
-        return own.for_the_core(self.algorithm)
-
-    @property
-    def algorithm_name(self) -> str:
-        return self.algorithm if isinstance(self.algorithm, str) else type(self.algorithm).__name__
-
-    def warm_up_rounds(self, plan: Plan) -> int:
-        return self.implementation.warm_up_rounds(plan)
 
     def last_round(self, plan: Plan) -> tuple[int, str]:
         """Where the run ends, as fixed before it starts, and why there."""
@@ -250,24 +163,5 @@ class RunSettings(Overridable):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings(ServerSettings, ClientSettings, RunSettings):
+class Settings(RoundSettings, RunSettings):
     """All the settings of a run that are not in its plan."""
-
-    # The learning rates that change by round. Their own fields then hold the largest value.
-    rate_schedules: Mapping[str, tuple[float, ...]] = dataclasses.field(default_factory=dict)
-
-    def with_rate_schedules(self, rounds: int) -> Self:
-        """Evaluates each rate that is a function or a list. A function is called only here."""
-        given = {name: getattr(self, name) for name in ("client_lr", "server_lr")}
-        schedules = {
-            name: checks.rate_by_round(name, rate, rounds)
-            for name, rate in given.items()
-            if not isinstance(rate, float)
-        }
-        largest: dict[str, Any] = {name: max(rates) for name, rates in schedules.items()}
-        settings = dataclasses.replace(self, rate_schedules=schedules, **largest)
-        return settings.with_defaults(server_decay=0.0) if "server_lr" in schedules else settings
-
-    def in_round(self, round_: int) -> Self:
-        rates: dict[str, Any] = {name: each[round_] for name, each in self.rate_schedules.items()}
-        return dataclasses.replace(self, **rates) if rates else self

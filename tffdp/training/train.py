@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 
+from tffdp.algorithms.settings import RoundSettings
 from tffdp.data import DataOptions, FederatedData, is_named
 from tffdp.declarations import keywords_from
 from tffdp.errors import TrainingWarning, UsageError
@@ -15,10 +16,10 @@ from tffdp.runs import folder, lookup, repeating
 from tffdp.runs.run import MODEL, RECORD, Run, load_run
 from tffdp.training import advice
 from tffdp.training.experiment import Request
-from tffdp.training.settings import ClientSettings, PlanOptions, RunSettings, ServerSettings
+from tffdp.training.settings import PlanOptions, RunSettings
 
 
-@keywords_from(PlanOptions, RunSettings, ClientSettings, ServerSettings, DataOptions)
+@keywords_from(PlanOptions, RunSettings, RoundSettings, DataOptions)
 def train(
     data: object = None,
     plan: Plan | None = None,

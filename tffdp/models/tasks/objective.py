@@ -1,7 +1,7 @@
 """What a run minimises: its task's loss or the user's own, and the weights of the classes."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import keras
 import numpy as np
@@ -14,7 +14,6 @@ from tffdp.models.tasks import keras_functions, task_of
 from tffdp.models.tasks.interface import Task
 from tffdp.models.tasks.keras_functions import KerasFunction
 from tffdp.models.tasks.probing import Sample, gives_probabilities
-from tffdp.training.settings import Settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,20 +72,28 @@ class Objective:
         return ops.take(np.array(self.class_weights, np.float32) / max(self.class_weights), labels)
 
 
-def objective_of(model: keras.Model, data: FederatedData, settings: Settings) -> Objective:
+def objective_of(
+    model: keras.Model,
+    data: FederatedData,
+    *,
+    is_named: bool,
+    loss: object = None,
+    metrics: Sequence[object] | None = None,
+    class_weight: Mapping | None = None,
+) -> Objective:
     """For a model from `building.build`. A loss or metric that cannot work is refused here."""
-    task, is_named = task_of(data), isinstance(settings.model, str)
+    task = task_of(data)
     is_probabilities = task.has_classes and not is_named and gives_probabilities(model)
-    class_weights = _class_weights(settings.class_weight, data)
+    class_weights = _class_weights(class_weight, data)
     objective = Objective(task, is_probabilities, class_weights=class_weights)
     own_model = next(layer for layer in model.layers if layer.trainable_variables)
-    loss = keras_functions.chosen_loss(settings.loss, own_model, data)
-    if loss is not None or settings.metrics:
+    loss = keras_functions.chosen_loss(loss, own_model, data)
+    if loss is not None or metrics:
         sample = Sample.of(model, data, task, is_probabilities)
         objective = dataclasses.replace(
             objective,
             loss=keras_functions.as_loss(loss, task, sample),
-            metrics=keras_functions.as_metrics(settings.metrics or (), task, sample),
+            metrics=keras_functions.as_metrics(metrics or (), task, sample),
         )
         if is_named and task.has_classes and objective.loss and objective.loss.is_users:
             keras_functions.check_takes_logits(objective.loss, sample)

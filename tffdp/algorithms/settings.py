@@ -1,0 +1,182 @@
+"""The keywords of `train` that a round reads. The defaults are those of the recipe `thesis`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from tffdp.algorithms import ALGORITHMS, Algorithm, own
+from tffdp.algorithms.own import Weights
+from tffdp.declarations import (
+    Overridable,
+    choice,
+    function_of,
+    positive,
+    setting,
+    share,
+    switch,
+    takes,
+    whole,
+)
+from tffdp.errors import UsageError, one_of, real_number
+from tffdp.privacy.plan import Plan
+
+_count = whole(most=10**7)
+_at_least_zero = positive(zero=True)
+_below_one = positive(zero=True, below=1)
+_BY_ROUND = "In Python, also a list, or a function of the round, counted from 0."
+
+
+def learning_rate(name: str, value: object) -> object:
+    if isinstance(value, list | tuple | np.ndarray):
+        return tuple(_at_least_zero(name, each) for each in value)
+    if callable(value):
+        return value if takes(value, 1) else function_of(2)(name, value)
+    return _at_least_zero(name, value)
+
+
+def rate_by_round(name: str, rate: Callable | Sequence[float], rounds: int) -> tuple[float, ...]:
+    if not callable(rate):
+        if len(rate) != rounds:
+            raise UsageError(f"{name} has {len(rate):,} values, for {rounds:,} rounds.")
+        return tuple(rate)
+    after, rates = () if takes(rate, 1) else (rounds,), []
+    for t in range(rounds):
+        try:
+            rates.append(real_number(f"{name} in round {t}", float(rate(t, *after)), zero=True))
+        except (ArithmeticError, TypeError) as error:
+            raise UsageError(f"{name} fails in round {t}, counted from 0: {error}.") from error
+    return tuple(rates)
+
+
+def _algorithm(name: str, value: object) -> object:
+    if isinstance(value, type) and issubclass(value, own.Algorithm):
+        raise UsageError(f"Give an instance as {name}, such as {value.__name__}(), not the class.")
+    if not isinstance(value, own.Algorithm):
+        return one_of(name, value, ALGORITHMS)
+    function_of(1)("client_update", value.client_update)
+    function_of(2)("server_update", value.server_update)
+    kind, base = type(value), own.Algorithm
+    if (kind.client_update, kind.server_update) == (base.client_update, base.server_update):
+        raise UsageError(f"{kind.__name__} must define client_update, server_update or both.")
+    return value
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ClientSettings(Overridable):
+    """What a client's local training reads."""
+
+    batch_size: int = setting("The examples in a local step (default 32).", _count, default=32)
+    local_epochs: int = setting(
+        "A client's passes over its data in a round (default 1).", _count, default=1
+    )
+    local_steps: int | None = setting("A client's steps in a round, instead of epochs.", _count)
+    client_lr: float = setting(
+        f"The clients' learning rate (default 0.01). {_BY_ROUND}",
+        learning_rate,
+        default=0.01,
+    )
+    client_momentum: float = setting(
+        "The clients' momentum, which restarts in each round (default 0).", _below_one, default=0.0
+    )
+    weight_decay: float = setting(
+        "This times the weights is added to each gradient (default 0).", _at_least_zero, default=0.0
+    )
+    prox_mu: float = setting(
+        "FedProx's pull toward the global weights (default 0.01).", _at_least_zero, default=0.0
+    )
+    effective_steps: float | None = setting("FedNova's common number of steps.", _at_least_zero)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ServerSettings(Overridable):
+    """How updates are combined and applied."""
+
+    transform_update: Callable[[Weights], Weights] | None = setting(
+        "Your function of each client's update. The clip comes after it.", function_of(1)
+    )
+    weighting: str = setting(
+        "Of the clients' updates: uniform or size (default uniform).",
+        choice(("uniform", "size")),
+        default="uniform",
+    )
+    server_optimizer: str = setting(
+        "sgd, momentum or adam (default momentum).",
+        choice(("sgd", "momentum", "adam")),
+        default="momentum",
+    )
+    server_lr: float = setting(
+        f"The server's learning rate (default 1; 0.01 for adam). {_BY_ROUND}",
+        learning_rate,
+        default=1.0,
+    )
+    server_momentum: float = setting(
+        "The server's momentum, or Adam's first decay (default 0.9).", _below_one, default=0.9
+    )
+    server_decay: float = setting(
+        "The share by which the server's rate falls, linearly, over the plan (default 0).",
+        share,
+        default=0.0,
+    )
+    server_step: Callable[[Weights, Weights, int], Weights] | None = setting(
+        "Your function of (weights, mean update, round), in place of the server's optimizer.",
+        function_of(3),
+    )
+    diagnostics: bool = setting(
+        "Log figures of the raw updates, which are not private.", switch, default=False
+    )
+
+    def server_rate(self, plan: Plan, round_: int) -> float:
+        return self.server_lr * (1 - self.server_decay * round_ / plan.rounds)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RoundSettings(ServerSettings, ClientSettings):
+    """All that a round reads, beside the plan."""
+
+    algorithm: str | own.Algorithm = setting(
+        f"One of {', '.join(ALGORITHMS)} (default fedavg). In Python, also a tffdp.Algorithm.",
+        _algorithm,
+        default="fedavg",
+        parse=str,
+    )
+    client_dropout: float = setting(
+        "The probability that a chosen client fails to report (default 0). It does not lower ε.",
+        _below_one,
+        default=0.0,
+    )
+    # The learning rates that change by round. Their own fields then hold the largest value.
+    rate_schedules: Mapping[str, tuple[float, ...]] = dataclasses.field(default_factory=dict)
+
+    def with_rate_schedules(self, rounds: int) -> Self:
+        """Evaluates each rate that is a function or a list. A function is called only here."""
+        given = {name: getattr(self, name) for name in ("client_lr", "server_lr")}
+        schedules = {
+            name: rate_by_round(name, rate, rounds)
+            for name, rate in given.items()
+            if not isinstance(rate, float)
+        }
+        largest: dict[str, Any] = {name: max(rates) for name, rates in schedules.items()}
+        settings = dataclasses.replace(self, rate_schedules=schedules, **largest)
+        return settings.with_defaults(server_decay=0.0) if "server_lr" in schedules else settings
+
+    def in_round(self, round_: int) -> Self:
+        rates: dict[str, Any] = {name: each[round_] for name, each in self.rate_schedules.items()}
+        return dataclasses.replace(self, **rates) if rates else self
+
+    @property
+    def implementation(self) -> Algorithm:
+        """The algorithm that `algorithm` stands for."""
+        if isinstance(self.algorithm, str):
+            return ALGORITHMS[self.algorithm]
+        return own.for_the_core(self.algorithm)
+
+    @property
+    def algorithm_name(self) -> str:
+        return self.algorithm if isinstance(self.algorithm, str) else type(self.algorithm).__name__
+
+    def warm_up_rounds(self, plan: Plan) -> int:
+        return self.implementation.warm_up_rounds(plan)

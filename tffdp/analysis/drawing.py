@@ -23,7 +23,7 @@ from tffdp.errors import UsageError, real_number
 
 Style = dict[str, Any]  # keywords of a matplotlib artist
 
-_STYLE_FILE = Path(__file__).with_name("tffdp.mplstyle")
+_STYLE_FILE = Path(__file__).parents[1] / "tffdp.mplstyle"
 _RC = matplotlib.rc_params_from_file(_STYLE_FILE, use_default_template=False)
 
 WIDTH = 6.0  # inches: the text width of an A4 or letter page

@@ -3,34 +3,54 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 
 import tffdp
-from tffdp.backends import devices
-from tffdp.models import building, frozen
+from tffdp import backends
+from tffdp.models import frozen
 from tffdp.models.frameworks import framework
-from tffdp.training import experiment
 
 QUICK = {"noise": 0.1, "cohort": 4, "clip": 1, "rounds": 2, "client_lr": 0.5}
 
 
-def device_for(data, **options):
-    wanted = experiment.resolve(experiment.Request.of(data, None, {"noise": 1} | options))
-    return devices.choose(building.build(wanted.settings.model, data, 0), wanted)
-
-
-def test_auto_takes_a_gpu_only_if_the_run_gains_by_it(monkeypatch):
-    images = tffdp.load((np.zeros((400, 28, 28), np.uint8), np.arange(400) % 10), clients=100)
+@pytest.fixture
+def with_gpu(monkeypatch):
+    """The framework reports a GPU, and does that GPU's work on the CPU."""
+    on = framework().on
     monkeypatch.setattr(framework(), "gpu_bytes", lambda: 15 * 2**30)
-    assert device_for(images, model="cnn") == "gpu"
-    assert device_for(images, model="cnn", device="cpu") == "cpu"
-    assert device_for(images, model="linear") == "cpu"
-    assert device_for(images, model="linear", device="gpu") == "gpu"
+    monkeypatch.setattr(framework(), "on", lambda device: on("cpu"))
 
+
+@pytest.mark.parametrize(
+    ("model", "wanted", "chosen"),
+    [
+        ("cnn-small", "auto", "gpu"),
+        ("cnn-small", "cpu", "cpu"),
+        ("mlp", "auto", "cpu"),
+        ("edges", "auto", "cpu"),
+        ("mlp", "gpu", "gpu"),
+    ],
+)
+def test_auto_takes_a_gpu_for_all_but_dense_models(job_of, digits, with_gpu, model, wanted, chosen):
+    assert job_of(digits, model=model, device=wanted)[1].network.device == chosen
+
+
+def test_a_missing_gpu_is_refused_only_if_it_was_asked_for(job_of, digits, monkeypatch):
     monkeypatch.setattr(framework(), "gpu_bytes", lambda: 0)
-    assert device_for(images, model="cnn") == "cpu"
+    assert job_of(digits, model="cnn-small")[1].network.device == "cpu"
     with pytest.raises(tffdp.UsageError, match="finds no GPU"):
-        device_for(images, device="gpu")
+        job_of(digits, device="gpu")
+
+
+def test_a_gpu_trains_max_pooling_and_leaves_tensorflow_as_it_was(job_of, train, digits, with_gpu):
+    options = QUICK | {"model": "cnn-small"}
+    assert job_of(digits, **options)[1].backend is backends.BACKENDS["compiled"]
+    on_gpu, on_cpu = (train(digits, device=device, **options) for device in ("gpu", "cpu"))
+    assert on_gpu.record["device"] == "gpu"
+    assert on_gpu.test_loss == pytest.approx(on_cpu.test_loss, rel=1e-4)
+    assert tf.random.normal([2]).shape == (2,)  # with determinism on, it would ask for a seed
+    assert tf.config.experimental.tensor_float_32_execution_enabled()
 
 
 def test_a_run_says_its_device_and_reloads_on_another(train, ragged, capsys):

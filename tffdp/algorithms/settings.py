@@ -175,6 +175,10 @@ class RoundSettings(ServerSettings, ClientSettings):
         return own.for_the_core(self.algorithm)
 
     @property
+    def traits(self) -> Algorithm:
+        return self.implementation
+
+    @property
     def algorithm_name(self) -> str:
         return self.algorithm if isinstance(self.algorithm, str) else type(self.algorithm).__name__
 

@@ -1,6 +1,5 @@
 """From a model, its data and a plan to the job that trains it."""
 
-import dataclasses
 import types
 
 import keras
@@ -33,10 +32,7 @@ def job_for(
     is_named: bool,
 ) -> Job:
     """`device` is cpu, gpu or auto. `is_named` says that the model is one of the kit's."""
-    experiment = types.SimpleNamespace(
-        data=data, plan=plan, settings=dataclasses.replace(settings, device=device)
-    )
-    device = devices.choose(model, experiment)
+    device = devices.choose(model, device)
     in_16_bits = is_named and isinstance(settings.algorithm, str)  # a user's own reads the features
     trained, data = frozen.computed_once(
         model, data, device, is_ours=is_named, in_16_bits=in_16_bits

@@ -15,20 +15,15 @@ import numpy as np
 from tffdp.errors import UsageError
 from tffdp.models.frameworks import framework
 from tffdp.models.network import Network
-from tffdp.training.experiment import Experiment
 
-_LEAST_OPERATIONS_FOR_GPU = 2e12  # two cores do fewer in about the time that compiling takes
-_LEAST_FROZEN_WEIGHTS_FOR_GPU = 10**6
-_NOMINAL_CLIENT_SIZE = 100
 _CPU_BYTES = 2**32
 _COPIES_OF_WEIGHTS = 8  # weights, velocity, gradient, noise, update, and their next values
 _COPIES_OF_ACTIVATIONS = 6
 
 
-def choose(model: keras.Model, experiment: Experiment) -> str:
+def choose(model: keras.Model, wanted: str) -> str:
     """Either cpu or gpu, from the setting `device`."""
-    wanted = experiment.settings.device
-    if wanted == "cpu" or (wanted == "auto" and not gains_by_gpu(model, experiment)):
+    if wanted == "cpu" or (wanted == "auto" and not gains_by_gpu(model)):
         return "cpu"
     if framework().gpu_bytes():
         return "gpu"
@@ -40,22 +35,12 @@ def choose(model: keras.Model, experiment: Experiment) -> str:
     return "cpu"
 
 
-def gains_by_gpu(model: keras.Model, experiment: Experiment) -> bool:
-    """Whether the run is long enough to repay compiling. It looks for no card."""
-    plan, settings = experiment.plan, experiment.settings
-    if settings.engine != "fast" or not isinstance(settings.algorithm, str):
-        return False
-    if plan.local_steps is not None:
-        examples = np.mean(plan.local_steps) * settings.batch_size
-    elif settings.implementation.pools_clients:  # nothing is protected
-        examples = settings.local_epochs * len(experiment.data.train.rows)
-    else:
-        epoch = min(settings.batch_size, _NOMINAL_CLIENT_SIZE) * (settings.local_steps or 0)
-        examples = epoch or settings.local_epochs * _NOMINAL_CLIENT_SIZE
-    # A multiplication and an addition, once forward and twice backward.
-    operations = 6 * _cost(model).multiplications * examples * sum(plan.cohort_sizes)
+def gains_by_gpu(model: keras.Model) -> bool:
+    """Whether it trains any layer but Dense, or has over a million frozen weights."""
+    dense = [layer for layer in model._flatten_layers() if type(layer) is keras.layers.Dense]
+    of_dense = {id(each) for layer in dense for each in layer.weights}
     frozen = sum(math.prod(each.shape) for each in model.non_trainable_weights)
-    return operations > _LEAST_OPERATIONS_FOR_GPU or frozen > _LEAST_FROZEN_WEIGHTS_FOR_GPU
+    return frozen > 10**6 or any(id(each) not in of_dense for each in model.trainable_weights)
 
 
 def holds(device: str, features: np.ndarray) -> bool:

@@ -1,4 +1,4 @@
-"""Groups of clients in one XLA program, with clipping and the sum inside it. It is made for a GPU.
+"""Groups of clients in one XLA program, with clipping and the sum inside. It is for JAX on a GPU.
 
 The data stays on the device, and a round sends only row numbers. XLA compiles anew for each shape,
 so batches and steps are padded to a few sizes, which follow from a client's own size alone. A group
@@ -54,7 +54,7 @@ Group = Mapping[int, Member]  # by place
 
 def supports(network: Network, experiment: Experiment) -> bool:
     """The data and the largest client must fit, and padding must change no other row's loss."""
-    if not local_sgd.supports(experiment):
+    if framework().has_dynamic_shapes or not local_sgd.supports(experiment):
         return False
     data, settings = experiment.data, experiment.settings
     is_dp_sgd = experiment.plan.unit != "client"

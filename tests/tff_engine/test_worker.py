@@ -1,8 +1,12 @@
 import os
 import signal
+import socket
+import stat
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -16,7 +20,7 @@ QUICK = {"engine": "tff", "model": "linear", "noise": 1, "cohort": 3}
 
 def workers_of(pid=None):
     children = psutil.Process(pid).children(recursive=True)
-    return [child for child in children if child.name() in ("worker_binary", "sh")]
+    return [child for child in children if child.name() in ("worker", "sh")]
 
 
 def assert_all_end(processes):
@@ -31,7 +35,7 @@ def assert_all_end(processes):
 
 
 @pytest.mark.parametrize("error", [None, KeyboardInterrupt, ZeroDivisionError])
-def test_the_worker_ends_with_the_run(train, digits, error, capsys):
+def test_the_worker_ends_with_the_run(train, digits, error):
     seen = []
 
     def look(*_):
@@ -41,7 +45,7 @@ def test_the_worker_ends_with_the_run(train, digits, error, capsys):
 
     with pytest.raises(error or AssertionError):
         assert not train(digits, rounds=1, callback=look, **QUICK)
-    assert seen and "no password" in capsys.readouterr().err
+    assert seen
     assert_all_end(seen)
 
 
@@ -61,17 +65,47 @@ sys.stdin.read()
     with subprocess.Popen([sys.executable, "-c", program], text=True, **pipes) as python:
         assert python.stdout.readline() == "7\n", python.stderr.read()
         seen = workers_of(python.pid)
+        folder = Path(seen[0].cwd())
         os.kill(python.pid, ending)
         out, err = python.communicate(timeout=20)
-    assert not out and "no password" in err and len(err.splitlines()) == 1
-    assert seen
+    assert seen and not out and not err
     assert_all_end(seen)
+    assert not folder.exists()
 
 
-def test_a_worker_that_exits_at_once_is_an_error(train, digits, monkeypatch):
-    monkeypatch.setattr(worker, "BINARY", "false")
-    with pytest.raises(UsageError, match="exited with status 1"):
-        train(digits, rounds=1, **QUICK)
+def add_up(values):
+    total = tff.federated_computation(tff.federated_sum, tff.FederatedType(np.int32, tff.CLIENTS))
+    return total(values)
+
+
+def test_the_worker_listens_only_on_a_private_unix_socket(tmp_path, monkeypatch):
+    deep = tmp_path / ("longer than a socket's address " * 4)
+    deep.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(deep))
+    installed = worker.BINARY.stat()
+    with worker.temporary_worker():
+        assert add_up([1, 2]) == 3
+        started = workers_of()
+        (process,) = (each for each in started if each.name() == "worker")
+        assert {each.family for each in process.net_connections("all")} == {socket.AF_UNIX}
+        (folder,) = deep.iterdir()
+        assert (folder / "1").is_socket() and stat.S_IMODE(folder.stat().st_mode) == 0o700
+    assert_all_end(started)
+    assert not folder.exists()
+    assert worker.BINARY.stat().st_mtime_ns == installed.st_mtime_ns
+
+
+@pytest.mark.parametrize(
+    ("addresses", "cause"),
+    [(0, "off the network"), (2, "off the network"), (1, "exited with status 3")],
+)
+def test_a_worker_that_is_unknown_or_exits_is_an_error(tmp_path, monkeypatch, addresses, cause):
+    program = b"#!/bin/sh\nexit 3\n" + b"#" * 300 + b"\0[::]:\0" * addresses
+    monkeypatch.setattr(worker, "BINARY", tmp_path / "worker")
+    worker.BINARY.write_bytes(program)
+    with worker.temporary_worker(), pytest.raises(UsageError, match=cause):
+        add_up([1])
+    assert worker.BINARY.read_bytes() == program
 
 
 def test_a_worker_that_dies_is_an_error_and_not_a_hang(train, digits):
@@ -105,7 +139,7 @@ def test_new_cohort_sizes_do_not_pile_up_in_the_worker(monkeypatch):
         for size in [*range(1, 10), 1, 9]:
             assert total([1] * size) == size
             most_held = max(most_held, len(held))
-            served += [each.pid for each in workers_of() if each.name() == "worker_binary"]
+            served += [each.pid for each in workers_of() if each.name() == "worker"]
     assert most_held == 4
     assert len(served) == 11 and len(set(served)) == 1
 

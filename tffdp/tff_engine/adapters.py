@@ -18,7 +18,6 @@ from tffdp.models.layout import Tally, join
 from tffdp.models.network import Network, layer_seed
 from tffdp.models.tasks.objective import Objective, objective_of
 from tffdp.privacy.samplers import shuffled_batches
-from tffdp.tff_engine import check_task
 from tffdp.tff_runtime.worker import tff
 from tffdp.training.settings import AnyModel
 
@@ -125,7 +124,6 @@ class FunctionalModel(tff.learning.models.FunctionalModel):
         weight_decay: float = 0.0,
         as_sums: bool = False,
     ) -> None:
-        check_task(data)
         self._network, self._data = network, data
 
         @tf.function(autograph=False)  # traced as on the fast engine

@@ -1,14 +1,16 @@
 """TFF's worker process, started when needed and never left behind.
 
-Left to TFF, the worker outlives Python, holds its stdout open, grows with each new cohort size,
-and is waited for forever if it fails to start.
+Left to TFF, the worker listens on every network interface with no password, outlives Python, holds
+its stdout open, grows with each new cohort size, and is waited for forever if it fails to start.
 """
 
 import contextlib
+import mmap
 import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,7 +23,6 @@ from tffdp.errors import UsageError
 from tffdp.tff_runtime.importing import tff
 
 # isort: split
-import portpicker  # after the import above, which says how to install what is missing
 from tensorflow_federated.proto.v0 import executor_pb2, executor_pb2_grpc
 from tensorflow_federated.python.core.backends.native import compiler
 from tensorflow_federated.python.core.backends.test import compiler as simulating_compiler
@@ -35,11 +36,12 @@ _MOST_CLIENTS_AT_ONCE = 8
 _CHANNEL_OPTIONS = [
     ("grpc.max_send_message_length", MOST_MESSAGE_BYTES),
     ("grpc.max_receive_message_length", MOST_MESSAGE_BYTES),
-    ("grpc.enable_http_proxy", 0),
 ]
-# The shell becomes the worker, beside a watcher that kills both when our end of stdin closes.
-# The kernel closes it however Python ends, SIGKILL included.
-_TIED_TO_PARENT = 'exec 3<&0; (read -r _ <&3; kill -9 0) & exec "$@"'
+# The worker's address is this text followed by its --port. The zero bytes stand around it.
+_EVERY_INTERFACE, _UNIX_SOCKET = b"\0[::]:\0", b"\0unix:\0"
+# The shell becomes the worker, beside a watcher that removes the folder and kills both when our end
+# of stdin closes. The kernel closes it however Python ends, SIGKILL included.
+_TIED_TO_PARENT = 'exec 3<&0; (read -r _ <&3; rm 1 worker; rmdir "$PWD"; kill -9 0) & exec "$@"'
 
 
 class _Stub(tff.framework.RemoteExecutorGrpcStub):
@@ -59,7 +61,6 @@ class Worker(tff.framework.ExecutorFactory):
         self._process: subprocess.Popen[bytes] | None = None
         # By cohort size, in the order of their last use.
         self._executors: dict[int, tff.framework.RemoteExecutor] = {}
-        self._has_warned = False
 
     def create_executor(self, cardinalities: dict[object, int]) -> tff.framework.RemoteExecutor:
         if self._process and self._process.poll() is not None:
@@ -92,42 +93,60 @@ class Worker(tff.framework.ExecutorFactory):
             process.communicate()  # closes stdin, which ends the watcher
 
     def _start(self) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            print(
-                "TFF's worker listens on a port of every network interface, with no password. On a "
-                "shared machine or network, use a firewall or the fast engine.",
-                file=sys.stderr,
-            )
-        port = portpicker.pick_unused_port()
         calls = min(joblib.cpu_count(), _MOST_CLIENTS_AT_ONCE)
-        arguments = [f"--port={port}", f"--max_concurrent_computation_calls={calls}"]
-        self._channel = grpc.insecure_channel(f"127.0.0.1:{port}", _CHANNEL_OPTIONS)
-        self._process = subprocess.Popen(
-            ["sh", "-c", _TIED_TO_PARENT, "sh", BINARY, *arguments],
-            # A core for each client is faster than all cores on each client's small products.
-            env={"TF_NUM_INTRAOP_THREADS": "1", **os.environ},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        deadline = time.monotonic() + _SECONDS_TO_START
-        while not _is_listening(port):
-            if self._process.poll() is not None:
-                self._fail(f"exited with status {self._process.returncode} as it started")
-            if time.monotonic() > deadline:
-                self._fail(f"did not answer within {_SECONDS_TO_START} s")
-            time.sleep(0.02)
+        command = ["./worker", "--port=1", f"--max_concurrent_computation_calls={calls}"]
+        with _copy_for_unix_socket() as program:
+            folder = tempfile.mkdtemp(prefix="tffdp-")  # of mode 700, so no other user can connect
+            Path(folder, "worker").symlink_to(program)
+            self._process = process = subprocess.Popen(
+                ["sh", "-c", _TIED_TO_PARENT, "sh", *command],
+                cwd=folder,
+                # A core for each client is faster than all cores on each client's small products.
+                env={"TF_NUM_INTRAOP_THREADS": "1", **os.environ},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+            # The folder's own path could be longer than the 107 bytes of a socket's address.
+            address = f"/proc/{process.pid}/cwd/1"
+            self._channel = grpc.insecure_channel(f"unix:{address}", _CHANNEL_OPTIONS)
+            deadline = time.monotonic() + _SECONDS_TO_START
+            while not _is_listening(address):
+                if process.poll() is not None:
+                    self._fail(f"exited with status {process.returncode} as it started")
+                if time.monotonic() > deadline:
+                    self._fail(f"did not answer within {_SECONDS_TO_START} s")
+                time.sleep(0.02)
 
     def _fail(self, how: str) -> None:
         self.stop()
         raise UsageError(f"TFF's worker {how}. Try again, or use the fast engine.")
 
 
-def _is_listening(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+@contextlib.contextmanager
+def _copy_for_unix_socket() -> Iterator[str]:
+    """The path of a copy of the worker, in memory, that listens on a socket in its own folder.
+
+    The worker has no option for its address, and TFF has no executor that needs no worker.
+    """
+    with BINARY.open("rb") as installed, open(os.memfd_create("worker"), "r+b") as copy:
+        copy.truncate(BINARY.stat().st_size)
+        with mmap.mmap(copy.fileno(), 0) as program:
+            installed.readinto(program)
+            place = program.find(_EVERY_INTERFACE)
+            if place < 0 or place != program.rfind(_EVERY_INTERFACE):
+                raise UsageError(
+                    f"{BINARY} is not the worker of TFF 0.87.0, so tffdp cannot keep it off the "
+                    "network, and will not start it. Install that version, or use the fast engine."
+                )
+            program[place : place + len(_UNIX_SOCKET)] = _UNIX_SOCKET
+        yield f"/proc/{os.getpid()}/fd/{copy.fileno()}"
+
+
+def _is_listening(address: str) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(address) == 0
 
 
 def _compile(computation: tff.Computation) -> tff.Computation:
@@ -163,5 +182,5 @@ tff.framework.set_default_context(_context(_default_worker))
 
 
 def stop_tff_worker() -> None:
-    """Ends the worker of your own TFF loops, and closes its port. It restarts when needed."""
+    """Ends the worker of your own TFF loops, which frees its memory. It restarts when needed."""
     _default_worker.stop()

@@ -46,9 +46,6 @@ class TensorFlow:
     def compile(
         self, function: Callable[..., Sequence[Tensor]], device: str, *, xla: bool = False
     ) -> Callable[..., Sequence[Tensor]]:
-        if device == "gpu":  # both hold for the whole process
-            tf.config.experimental.enable_tensor_float_32_execution(False)
-            tf.config.experimental.enable_op_determinism()
         traces: dict[tuple, Callable[..., Sequence[Tensor]]] = {}
 
         def shape_of(array: Tensor) -> tuple[int | None, ...]:

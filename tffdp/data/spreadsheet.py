@@ -202,7 +202,7 @@ def decimal_mark(sheet: Sheet, columns: Sequence[int]) -> str:
     cells = cells[cells.str.contains("[.,]")]
     by_point, by_comma = (cells.str.fullmatch(_NUMBER[mark]).to_numpy(bool) for mark in ".,")
     if sheet.separator == ",":
-        by_comma &= cells.str.contains(",").to_numpy(bool)
+        by_comma = by_comma & cells.str.contains(",").to_numpy(bool)
     points, commas = cells[by_point & ~by_comma], cells[by_comma & ~by_point]
     ambiguous = cells[by_point & by_comma]
 

@@ -39,7 +39,7 @@ def test_a_mistake_writes_nothing(write):
 
 def test_a_log_is_never_overwritten(log, write):
     comparison = compare(write("summary.csv"))
-    with pytest.raises(UsageError, match="one of the logs"):
+    with pytest.raises(UsageError, match="not written by tffdp"):
         comparison.save(".", kinds=[])
     with pytest.raises(UsageError, match="Cannot save"):
         comparison.save("summary.csv", kinds=[])

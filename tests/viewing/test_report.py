@@ -102,7 +102,7 @@ def test_only_an_earlier_report_is_replaced(capsys):
     assert "Report on again" in report.html.read_text(encoding="utf-8")
     report.pdf.write_text("my thesis")
     assert main(["report", "log.csv"]) == 2
-    assert "report.pdf is not one of" in capsys.readouterr().err
+    assert "report.pdf was not written" in capsys.readouterr().err
     assert report.pdf.read_text() == "my thesis"
     with pytest.raises(tffdp.UsageError, match="Cannot save"):
         tffdp.report("log.csv", out="log.csv")

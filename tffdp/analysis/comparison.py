@@ -14,12 +14,11 @@ from matplotlib.figure import Figure
 
 from tffdp.analysis import kinds as plot_kinds
 from tffdp.analysis import summary, tables
-from tffdp.analysis.drawing import save_figure
 from tffdp.analysis.headings import label_of
 from tffdp.analysis.logs import Found, Labels, read_logs, relabel
 from tffdp.analysis.plots import make_figure
-from tffdp.errors import UsageError
-from tffdp.paths import saving_to, typed_path
+from tffdp.figures import files_of
+from tffdp.paths import save_files, typed_path
 
 _HEADINGS_IN_PRINT = {
     "epsilon": "ε",
@@ -126,20 +125,14 @@ class Comparison:
         figures = {
             kind: self.plot(kind, width=width, font_size=font_size) for kind in self._kinds(kinds)
         }
-        folder = typed_path(out)
-        texts = {
-            folder / "summary.csv": tables.as_csv(self.table),
-            folder / "summary.md": self.to_markdown(),
-            folder / "summary.tex": self.to_latex(),
+        files: dict[str, str | bytes] = {
+            "summary.csv": tables.as_csv(self.table),
+            "summary.md": self.to_markdown(),
+            "summary.tex": self.to_latex(),
         }
-        for path in texts:
-            if path.exists() and any(_same_file(path, log.path) for log in self._logs):
-                raise UsageError(f"{path} is one of the logs compared. Save to another folder.")
-        with saving_to(folder):
-            for path, text in texts.items():
-                path.write_text(text, encoding="utf-8")
-            images = [save_figure(each, folder / file_stem(kind)) for kind, each in figures.items()]
-        return [*texts, *(path for pair in images for path in pair)]
+        for kind, figure in figures.items():
+            files |= files_of(figure, file_stem(kind))
+        return save_files(typed_path(out), files)
 
     def to_markdown(self) -> str:
         """Returns the table, and the means over seeds if there are any, as Markdown."""
@@ -200,7 +193,3 @@ def file_stem(kind: str) -> str:
 def _heading_in_print(column: str) -> str:
     heading = _HEADINGS_IN_PRINT.get(column) or label_of(column, short=True)
     return column.capitalize() if heading == column else heading
-
-
-def _same_file(first: Path, second: Path) -> bool:
-    return second.exists() and first.samefile(second)

@@ -1,31 +1,23 @@
-"""Serves the page, to this machine alone unless told otherwise.
+"""Serves the page, to whoever has the address that it prints."""
 
-This file is also the script that Streamlit runs at each click, with the folder of runs as argument.
-"""
-
-import os
+import contextlib
+import secrets
+import signal
 import socket
-import sys
-import warnings
 from pathlib import Path
+from typing import Any
 
 from tffdp.errors import UsageError, require_library, whole_number
 from tffdp.paths import typed_path
 
-_LOOPBACK = "127.0.0.1"
 # As flags, these beat Streamlit's environment variables and the user's config.toml.
 _OPTIONS = {
     "browser.gatherUsageStats": False,
     "client.showErrorLinks": False,
-    "client.showSidebarNavigation": False,
     "client.toolbarMode": "minimal",  # no button to deploy
-    "logger.hideWelcomeMessage": True,
-    "runner.magicEnabled": False,  # which would put this file's docstring on the page
-    "server.allowedHosts": ["localhost", _LOOPBACK],  # against DNS rebinding
     "server.baseUrlPath": "",
-    "server.enableCORS": True,
     "server.fileWatcherType": "none",
-    "server.headless": True,  # no prompt for an e-mail address
+    "server.headless": True,
     "theme.base": "light",  # as the plots are
     "theme.primaryColor": "#0072B2",
 }
@@ -38,29 +30,47 @@ def serve(folder: str = "runs", *, port: int = 8501, all_interfaces: bool = Fals
     if not runs.is_dir() and (folder != "runs" or runs.exists()):  # a first run makes runs/
         raise UsageError(f"{runs} is not a folder. Name a folder of runs.")
     port = whole_number("port", port, most=65535)
-    address = "0.0.0.0" if all_interfaces else _LOOPBACK
     try:
-        socket.create_server((address, port)).close()
+        listener = socket.create_server(("0.0.0.0" if all_interfaces else "127.0.0.1", port))
     except OSError as error:
-        cause = os.strerror(error.errno or 0)
-        raise UsageError(f"Cannot listen on port {port}: {cause}. Choose another --port.") from None
-    if all_interfaces:
-        warnings.warn(
-            f"The app listens on all interfaces, and has no password: whoever reaches port {port} "
-            f"can read the runs and start more. Publish a container's port on {_LOOPBACK} only.",
-            stacklevel=1,
-        )
+        raise UsageError(f"Cannot listen: {error.strerror}. Choose another --port.") from None
 
-    from streamlit import net_util
-    from streamlit.web import bootstrap
+    import streamlit.web.bootstrap
+    import uvicorn
 
-    # To judge a foreign page's origin, Streamlit would ask a web service for our address.
-    net_util.get_external_ip = net_util.get_internal_ip = lambda: None  # type: ignore[assignment]
-    options = _OPTIONS | {"server.address": address, "server.port": port}
-    bootstrap.load_config_options(options)
-    print(f"The app is at http://{_LOOPBACK}:{port}. Ctrl-C stops it.", flush=True)
+    streamlit.web.bootstrap.load_config_options(_OPTIONS)
+    token = secrets.token_hex(24)
+    app = _behind_token(streamlit.App(lambda: _show_page(runs)), token, f"tffdp-{port}")
+    print(f"Ctrl-C stops the app. It is at http://127.0.0.1:{port}/?token={token}", flush=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a run ends with the app
+    with contextlib.suppress(KeyboardInterrupt):
+        uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
 
-    bootstrap.run(__file__, False, [str(runs)], options)
+
+def _behind_token(app: Any, token: str, cookie: str) -> Any:
+    """Wraps an ASGI app. The first request has the token in its address, and sets the cookie."""
+    from starlette.requests import HTTPConnection
+    from starlette.responses import PlainTextResponse
+
+    set_cookie = b"set-cookie", f"{cookie}={token}; Path=/; HttpOnly; SameSite=Lax".encode()
+
+    async def guarded(scope: Any, receive: Any, send: Any) -> None:
+        async def send_with_cookie(message: Any) -> None:
+            await send(message | {"headers": [*message.get("headers", []), set_cookie]})
+
+        if scope["type"] == "lifespan" or scope["path"] == "/_stcore/health":  # it says only "ok"
+            return await app(scope, receive, send)
+        request = HTTPConnection(scope)
+        given = request.query_params.get("token") or request.cookies.get(cookie, "")
+        # A browser also sends the cookie for pages on this machine's other ports.
+        host = request.headers.get("host")
+        is_own_page = request.headers.get("origin", f"http://{host}") == f"http://{host}"
+        if is_own_page and secrets.compare_digest(given.encode(), token.encode()):
+            return await app(scope, receive, send_with_cookie)
+        refusal = PlainTextResponse("Open the address that tffdp app printed, with its token.", 403)
+        return await refusal(scope, receive, send)
+
+    return guarded
 
 
 def _show_page(folder: Path) -> None:
@@ -78,7 +88,3 @@ def _show_page(folder: Path) -> None:
     ]
     with views.showing_errors():
         st.navigation(pages, position="top").run()
-
-
-if __name__ == "__main__":
-    _show_page(Path(sys.argv[1]))

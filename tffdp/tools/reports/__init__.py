@@ -7,9 +7,7 @@ from pathlib import Path
 
 from tffdp.analysis.comparison import read_and_warn
 from tffdp.analysis.logs import Labels
-from tffdp.errors import UsageError
-from tffdp.paths import saving_to, typed_path
-from tffdp.runs.log import write_whole
+from tffdp.paths import check_free, save_files, typed_path
 from tffdp.tools.reports import content, pdf
 
 __all__ = ["Report", "report"]
@@ -59,16 +57,12 @@ def report(
     logs = found.logs
     folder = typed_path(out)
     files = Report(folder / "report.html", folder / "report.pdf")
-    with saving_to(folder):
-        for file in (files.html, files.pdf):
-            if file.exists() and content.MAKER.encode() not in file.read_bytes():
-                raise UsageError(f"{file} is not one of tffdp's reports. Choose another --out.")
-        title = f"Report on {logs[0].name if len(logs) == 1 else f'{len(logs)} runs'}"
-        blocks = content.document(title, found)
-        body = content.as_html(blocks)
-        page = _PAGE.format(
-            maker=content.MAKER, title=html.escape(title), style=content.STYLE, body=body
-        )
-        write_whole(files.pdf, pdf.as_pdf(title, blocks))
-        write_whole(files.html, page.encode())
+    check_free(folder, ["report.html", "report.pdf"])
+    title = f"Report on {logs[0].name if len(logs) == 1 else f'{len(logs)} runs'}"
+    blocks = content.document(title, found)
+    body = content.as_html(blocks)
+    page = _PAGE.format(
+        maker=content.MAKER, title=html.escape(title), style=content.STYLE, body=body
+    )
+    save_files(folder, {"report.html": page, "report.pdf": pdf.as_pdf(title, blocks)})
     return files

@@ -1,77 +1,17 @@
-"""Finds a data set's files, here or by download, and says why one cannot be read."""
+"""Finds a data set's files, and says why one cannot be read."""
 
 import contextlib
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
-import platformdirs
-
-from tffdp.data import downloading
 from tffdp.data.spreadsheet import inner_path
 from tffdp.errors import UsageError
-from tffdp.paths import typed_path
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".dat")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 PARQUET_SUFFIXES = (".parquet", ".pq")
 
-_UCI = "https://archive.ics.uci.edu/ml/machine-learning-databases/"
-# Where each folder's files are published.
-URLS = {
-    "acute_inflammations": f"{_UCI}acute/",
-    "cifar10": "https://www.cs.toronto.edu/~kriz/",
-    "emnist": "https://storage.googleapis.com/tff-datasets-public/",
-    "emnist-balanced": "https://biometrics.nist.gov/cs_links/EMNIST/",
-    "fashion-mnist": "https://storage.googleapis.com/tensorflow/tf-keras-datasets/",
-    "heart_disease": f"{_UCI}heart-disease/",
-    "mnist": "https://storage.googleapis.com/cvdf-datasets/mnist/",
-    "parkinsons": f"{_UCI}parkinsons/telemonitoring/",
-    "qmnist": "https://raw.githubusercontent.com/facebookresearch/qmnist/master/",
-    "shakespeare": "https://storage.googleapis.com/tff-datasets-public/",
-}
-SYSTEM_FOLDER = Path("/usr/share/datasets")  # where Debian's packages put theirs
 _MAX_BYTES = 2_000_000_000
-
-
-class DataUnavailable(UsageError):
-    """A data set's file is not on this machine and could not be downloaded."""
-
-
-def cache_folder() -> Path:
-    return typed_path(os.environ.get("TFFDP_CACHE") or platformdirs.user_cache_dir("tffdp"))
-
-
-def find(folder: str, *names: str, also: Iterable[Path] = ()) -> Path | None:
-    """The first file on this machine with one of the names. `also` is tried after $TFFDP_DATA."""
-
-    def under(*roots: Path) -> Iterator[Path]:
-        return (root / folder / name for root in roots for name in names)
-
-    for paths in (under(*_data_folders()), also, under(SYSTEM_FOLDER, cache_folder())):
-        for path in paths:
-            if os.path.exists(path):  # noqa: PTH110 (Path.exists raises in a closed folder)
-                # The first release could leave a sign-in page in the cache.
-                is_stale = path.is_relative_to(cache_folder()) and downloading.is_web_page(path)
-                return None if is_stale else path
-    return None
-
-
-def fetch(folder: str, name: str) -> Path:
-    """The file, downloaded to the cache if it is nowhere else."""
-    if path := find(folder, name):
-        return path
-    url, path = URLS[folder] + name, cache_folder() / folder / name
-    try:
-        downloading.download(url, path)
-    except (downloading.Failed, OSError) as error:
-        reason = f"{path.parent}: {error.strerror}" if isinstance(error, OSError) else error
-        places = " or ".join(str(root / folder) for root in (*_data_folders(), cache_folder()))
-        raise DataUnavailable(
-            f"{name} is not on this machine, and downloading it failed ({reason}). Get it from "
-            f"{url} and put it in {places}. The data set 'digits' needs no download."
-        ) from None
-    return path
 
 
 def matching(folder: Path, pattern: str) -> list[Path]:
@@ -133,8 +73,3 @@ def reading(path: Path, kind: str, most_bytes: int = _MAX_BYTES) -> Iterator[Non
             raise UsageError(
                 f"{path} is damaged, cut short or not {kind} ({error}). Delete or replace it."
             ) from None
-
-
-def _data_folders() -> list[Path]:
-    folder = os.environ.get("TFFDP_DATA")
-    return [typed_path(folder)] if folder else []

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tffdp.data import files, medical, partitions, preprocessing, sources, splitting, targets
+from tffdp.data import named, partitions, preprocessing, sources, splitting, targets
 from tffdp.data import schema as schemas
 from tffdp.data.dataset import FederatedData
 from tffdp.data.holding_out import FEW_CLIENTS
@@ -62,7 +62,7 @@ def load_with(source: object, options: DataOptions) -> FederatedData:
                 'unit="person" needs a table with a column that says which person each row is '
                 "about. Name it with person_column."
             )
-        options = dataclasses.replace(options, person_column=medical.PATIENT)
+        options = dataclasses.replace(options, person_column=named.PATIENT)
     reader_options = _given({option: getattr(options, option) for option in _READER_OPTIONS})
     if "task" not in inspect.signature(read).parameters:
         reader_options.pop("task", None)  # the source has one task, which is checked below
@@ -100,7 +100,7 @@ def load_with(source: object, options: DataOptions) -> FederatedData:
     return dataclasses.replace(data, _split_again=split_again)
 
 
-def digits_instead(error: files.DataUnavailable) -> FederatedData:
+def digits_instead(error: named.DataUnavailable) -> FederatedData:
     """For the notebooks: goes on with `digits`, under a banner that nobody can miss."""
     from IPython.display import display
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from tffdp.data import arrays, conversion, files, images, named, shakespeare, tensorflow_data
+from tffdp.data import arrays, files, images, named, tensorflow_data
 from tffdp.data.pool import Pool
 from tffdp.errors import UsageError, one_of
 from tffdp.paths import typed_path
@@ -14,7 +14,7 @@ from tffdp.paths import typed_path
 # A reader's keyword parameters are the options of `load` that apply to its source.
 Reader = Callable[..., Pool]
 
-NAMES = (*named.READERS, "synthetic:ALPHA,BETA")
+NAMES = named.NAMES
 
 _TABLE_SUFFIXES = (*files.TEXT_SUFFIXES, *files.WORKBOOK_SUFFIXES, *files.PARQUET_SUFFIXES)
 DATABASE_SUFFIXES = (".sqlite", ".sqlite3", ".db", ".lzma", ".xz")
@@ -24,14 +24,10 @@ _SUFFIXES = (*_TABLE_SUFFIXES, ".npz", *DATABASE_SUFFIXES, ".bin")
 def resolve(source: object) -> tuple[str, Reader]:
     """The source's name, which holds no folder, and its reader."""
     if isinstance(source, str):
-        name = source.strip().lower()
-        kind, _, parameters = name.partition(":")
-        if kind == "synthetic":
-            alpha, beta = named.parse_synthetic(parameters)
-            name = f"synthetic:{alpha:g},{beta:g}"
-            return name, functools.partial(named.synthetic, alpha, beta)
-        if name in named.READERS or not (os.path.lexists(source) or set(source) & set("./\\")):
-            return one_of("data set", name, NAMES), named.READERS[name]
+        if found := named.reader(source):
+            return found
+        if not (os.path.lexists(source) or set(source) & set("./\\")):
+            one_of("data set", source, NAMES)
     if isinstance(source, str | os.PathLike):
         path = typed_path(source)
         name = Path(os.path.normpath(path.absolute())).name
@@ -57,12 +53,12 @@ def _reader_of(path: Path) -> Reader:
             return _table_reader()
         if images.are_in(path):
             return images.read
-        return conversion.read_leaf if conversion.leaf_shards_in(path) else _table_reader()
+        return named.read_leaf if named.leaf_shards_in(path) else _table_reader()
     suffix = path.suffix.lower()
     if files.table_suffix(path):
         return _table_reader()
     if suffix in DATABASE_SUFFIXES:
-        return shakespeare.read if shakespeare.holds_snippets(path) else conversion.read_database
+        return named.read_database
     if suffix == ".npz":
         return arrays.read
     if suffix == ".bin":
@@ -81,8 +77,8 @@ def _table_reader() -> Reader:
 
 def is_named(name: str) -> bool:
     """Whether `load` finds this data by its name alone."""
-    return name in named.READERS or name.startswith("synthetic:")
+    return named.is_named(name)
 
 
 def was_named_at_first(name: str) -> bool:
-    return name in named.FIRST_READERS or name.startswith("synthetic:")
+    return is_named(name) and name not in ("heart-disease", "parkinsons", "shakespeare")

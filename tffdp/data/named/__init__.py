@@ -1,0 +1,37 @@
+"""The data sets that have a name, and the formats in which they are published."""
+
+import functools
+from collections.abc import Callable
+
+from tffdp.data.named import databases, images, tabular
+from tffdp.data.named.databases import DATABASE_SUFFIXES, read_database  # noqa: F401
+from tffdp.data.named.downloads import DataUnavailable, find  # noqa: F401
+from tffdp.data.named.images import read_cifar_sample  # noqa: F401
+from tffdp.data.named.leaf import leaf_shards_in, read_leaf  # noqa: F401
+from tffdp.data.named.tabular import PATIENT  # noqa: F401
+from tffdp.data.pool import Pool
+from tffdp.errors import UsageError, real_number
+
+# A data set is named after its reader, whose keyword parameters are the options that apply to it.
+_READERS: dict[str, Callable[..., Pool]] = {
+    read.__name__.replace("_", "-"): read for read in databases.SETS + images.SETS + tabular.SETS
+}
+NAMES = (*_READERS, "synthetic:ALPHA,BETA")
+
+
+def is_named(name: str) -> bool:
+    """Whether `load` finds this data by its name alone."""
+    return name in _READERS or name.startswith("synthetic:")
+
+
+def reader(text: str) -> tuple[str, Callable[..., Pool]] | None:
+    """The usual spelling of a data set's name, and its reader. None if `text` names none."""
+    name = text.strip().lower()
+    kind, _, parameters = name.partition(":")
+    if kind != "synthetic":
+        return (name, _READERS[name]) if name in _READERS else None
+    try:
+        alpha, beta = (real_number(kind, float(each), zero=True) for each in parameters.split(","))
+    except ValueError:
+        raise UsageError("Write synthetic:ALPHA,BETA, each 0 or more, as synthetic:1,1.") from None
+    return f"synthetic:{alpha:g},{beta:g}", functools.partial(tabular.synthetic, alpha, beta)

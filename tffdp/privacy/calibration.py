@@ -1,8 +1,9 @@
-"""Finding the plan that spends a budget."""
+"""Making the plan for some clients: the one that spends a budget, or has a given noise."""
 
 from __future__ import annotations
 
 import bisect
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -10,32 +11,58 @@ import math
 import numbers
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
 
 from tffdp.declarations import keywords_from, picked
 from tffdp.errors import UsageError, one_of, real_number, whole_number
+from tffdp.privacy import per_client
 from tffdp.privacy.accounting import search
 from tffdp.privacy.display import format_epsilon
-from tffdp.privacy.mechanisms import distributed, mechanism_of, per_client, person
+from tffdp.privacy.noise.distributed import DEFAULT_BITS, padded
+from tffdp.privacy.per_client import Budget as Budget
+from tffdp.privacy.per_client import checked_budget as checked_budget
+from tffdp.privacy.per_client import parse_budget as parse_budget
 from tffdp.privacy.plan import Plan, PrivacyOptions, shown_as_conditional
 
-if TYPE_CHECKING:
-    from tffdp.data import Clients, FederatedData
-
+DEFAULT_EPSILON = 3.0
 DEFAULT_NOISE_RATIO = 0.01
 DEFAULT_BATCH_SIZE = 256  # at example level
 # Rounds between a client's participations: correlated noise gains nothing if all are in each round.
 DEFAULT_SEPARATION = 20
 # Of clients, in a run with an untrusted server whose cohort is chosen.
 DEFAULT_MOST_UPDATES = 48_000
+_DEFAULT_COHORT = 100  # with a fixed noise
+_SHARE_OF_ROUNDS_LOST = 0.01  # to dropouts, by the default min_survivors
 BUDGETS_NEED_NOISE_BY_CLIENT = (
     "epsilon may be a dict by client only with per_client_noise, at example or person level."
 )
 
 
+@runtime_checkable
+class Clients(Protocol):
+    """What a plan may read of the training clients. All of it is treated as public."""
+
+    @property
+    def ids(self) -> Sequence[str]: ...
+    @property
+    def sizes(self) -> np.ndarray: ...
+    @property
+    def persons(self) -> np.ndarray | None: ...
+    def rows_of(self, client: int) -> np.ndarray: ...
+
+
+@runtime_checkable
+class DataSet(Protocol):
+    @property
+    def train(self) -> Clients: ...
+    def _for_unit(self, unit: str) -> Any: ...
+
+
 @keywords_from(PrivacyOptions)
 def calibrate(
-    clients: FederatedData | int | Iterable[int],
+    clients: DataSet | int | Iterable[int],
     *,
     epsilon: float | Mapping[str, float],
     rounds: int,
@@ -58,33 +85,131 @@ def calibrate(
             Under the cyclic sampler ε jumps with m, so a smaller one may meet it too.
             Given neither, a cohort that suits the population is chosen (at example level, all).
     """
-    for name in {"noise_multiplier", "noise_factors"} & set(fields):
+    for name in {"noise", "noise_multiplier", "noise_factors"} & set(fields):
         raise UsageError(f"calibrate finds {name}. To fix it yourself, use Plan.")
-    count_noise = fields.pop("count_noise", None)
-    training: Any = getattr(clients, "train", clients)
-    draft = draft_plan(training, rounds=rounds, cohort=cohort, **fields)
-    plan = spend(draft, epsilon, noise_ratio, has_cohort=cohort is not None)
-    if cohort is None and noise_ratio is None and plan.unit == "client":
+    fields |= {"rounds": rounds, "cohort": cohort, "noise_ratio": noise_ratio}
+    fields["epsilon"] = checked_budget("epsilon", epsilon)
+    plan = plan_for(clients.train if isinstance(clients, DataSet) else clients, fields)
+    if cohort is None and noise_ratio is None and not plan.is_dp_sgd:
         print(cohort_notice(plan), file=sys.stderr)
-    if count_noise is not None:  # it limits z, but has no effect on ε
-        plan = dataclasses.replace(plan, count_noise=count_noise)
-    conditions = clients._for_unit(plan.unit).conditions if hasattr(clients, "_for_unit") else ()
+    conditions = clients._for_unit(plan.unit).conditions if isinstance(clients, DataSet) else ()
     return shown_as_conditional(plan, conditions) if conditions else plan
+
+
+def plan_for(
+    clients: Clients | int | Iterable[int],
+    keywords: Mapping[str, Any],
+    *,
+    local_work: Mapping[str, Any] | None = None,
+    count_weights: Callable[[], int] | None = None,
+    client_dropout: float = 0.0,
+    most_updates: int = DEFAULT_MOST_UPDATES,
+) -> Plan:
+    """The plan to train with.
+
+    Args:
+        keywords: Those of `calibrate`, or `noise` in place of `epsilon`. None is "not given".
+        local_work: `batch_size`, and `local_epochs` or `local_steps`. Only DP-SGD plans them.
+        count_weights: Gives the model's number of weights. It is called only if ε depends on that.
+        client_dropout: Under distributed trust, it sets the default `min_survivors`.
+        most_updates: Of clients in the whole run, if a cohort is chosen that earns no credit.
+    """
+    options = PrivacyOptions(**picked(PrivacyOptions, keywords))
+    keywords = {**keywords, **(local_work or {})} if options.is_dp_sgd else keywords
+    fields = {name: value for name, value in keywords.items() if value is not None}
+    epsilon, noise, ratio = (fields.pop(name, None) for name in ("epsilon", "noise", "noise_ratio"))
+    count_noise = fields.pop("count_noise", None)  # it limits z, but has no effect on ε
+    if noise is not None and epsilon is not None:
+        raise UsageError(
+            "Give epsilon (to find the noise) or noise, not both. To stop a run of fixed noise at "
+            "a budget, use max_epsilon."
+        )
+    if ratio is not None and "cohort" in fields:
+        raise UsageError("Give a cohort or a noise ratio, not both.")
+    if options.noise_type.counts_weights and count_weights:
+        weights = count_weights()
+        if weights > padded(fields.setdefault("dimension", weights)):
+            raise UsageError(f"The model has {weights:,} weights, more than dimension.")
+
+    def planned(fields: dict[str, Any], ratio: float | None) -> Plan:
+        if noise is None:
+            draft, has_cohort = draft_plan(clients, **fields), "cohort" in fields
+            budget = DEFAULT_EPSILON if epsilon is None else epsilon
+            return spend(draft, budget, ratio, has_cohort=has_cohort, most_updates=most_updates)
+        if ratio is not None:
+            fields = fields | {"cohort": round(noise / ratio)}
+        return draft_plan(clients, noise_multiplier=noise, **fields)
+
+    plan = planned(fields, ratio)
+    if plan.noise_type.counts_weights and client_dropout and plan.min_survivors is None:
+        from scipy import stats  # it is slow to load
+
+        cohort = plan.cohort_sizes[0]
+        usual = max(int(stats.binom.ppf(_SHARE_OF_ROUNDS_LOST, cohort, 1 - client_dropout)), 1)
+        plan = planned(fields | {"cohort": cohort, "min_survivors": usual}, None)
+    return plan if count_noise is None else dataclasses.replace(plan, count_noise=count_noise)
+
+
+def checked_plan(
+    plan: Plan,
+    clients: Clients,
+    given: Mapping[str, Any],
+    *,
+    local_work: Mapping[str, Any] | None = None,
+    count_weights: Callable[[], int],
+) -> Plan:
+    """A user's plan, if its ε holds for these clients and the keywords given beside it agree."""
+    given = {**given, **(local_work or {})} if plan.is_dp_sgd else dict(given)
+    # These two may change a plan, since ε does not depend on them.
+    changes = {name: given.pop(name) for name in ("clip", "count_noise") if name in given}
+    for name, value in sorted(given.items()):
+        if not np.array_equal(value, np.array(getattr(plan, name, None))):
+            raise UsageError(f"The plan already fixes {name}. Leave it out, or make another plan.")
+    if plan.clients != len(clients.ids):
+        raise UsageError(
+            f"The plan is for {plan.clients:,} clients, but the data has {len(clients.ids):,} "
+            "training clients. Calibrate on this data."
+        )
+    of_data = public_fields(clients, plan)
+    if plan.is_dp_sgd and (plan.sizes != of_data["client_sizes"]).any():
+        raise UsageError("The plan's client sizes are not this data's. Calibrate on this data.")
+    if not set(of_data.get("overlaps") or ()) <= set(plan.overlaps or ()):
+        raise UsageError(
+            "This data has persons who are with several clients, and the plan does not charge "
+            "them for all. Calibrate on this data."
+        )
+    if plan.client_ids and plan.client_ids != of_data["client_ids"]:
+        raise UsageError("The plan's client ids are not this data's. Calibrate on this data.")
+    if plan.per_client_noise and not plan.client_ids:  # or the statement would list their places
+        changes["client_ids"] = of_data["client_ids"]
+    plan = dataclasses.replace(plan, **changes) if changes else plan
+    return fitted_to(plan, count_weights()) if plan.noise_type.counts_weights else plan
+
+
+def fitted_to(plan: Plan, weights: int) -> Plan:
+    """A distributed plan for a model of this size, with the least padding that keeps its ε."""
+    assert plan.dimension is not None
+    if (dimension := padded(weights)) > plan.dimension:
+        raise UsageError(
+            f"This plan's ε counts the rounding of {plan.dimension:,} weights, and the model has "
+            f"{weights:,}. Make the plan with dimension={weights}."
+        )
+    while (fitted := dataclasses.replace(plan, dimension=dimension)).epsilon() > plan.epsilon():
+        dimension *= 2
+    return fitted
 
 
 def spend(
     draft: Plan,
-    epsilon: per_client.Budget,
+    epsilon: Budget,
     noise_ratio: float | None,
     *,
     has_cohort: bool,
     most_updates: int = DEFAULT_MOST_UPDATES,
 ) -> Plan:
     """The draft with the noise, and unless it has one the cohort, that spend `epsilon`."""
-    epsilon = per_client.checked_budget("epsilon", epsilon)
-    if has_cohort and noise_ratio is not None:
-        raise UsageError("Give a cohort or a noise ratio, not both.")
-    if noise_ratio is not None and (draft.unit, draft.trust) != ("client", "central"):
+    epsilon = checked_budget("epsilon", epsilon)
+    if noise_ratio is not None and not draft.noise_type.is_at_server:
         raise UsageError(
             "A noise ratio is for client-level privacy with trust central. Give a cohort, or "
             "neither."
@@ -95,9 +220,9 @@ def spend(
         raise UsageError(BUDGETS_NEED_NOISE_BY_CLIENT)
     if noise_ratio is not None:
         return _with_smallest_cohort(draft, epsilon, real_number("noise_ratio", noise_ratio))
-    if has_cohort or draft.unit != "client":
+    if has_cohort or draft.is_dp_sgd:
         return _with_least_noise(draft, epsilon)
-    if draft.trust != "central":
+    if not draft.noise_type.is_at_server:
         return _with_quietest_cohort(draft, epsilon, most_updates)
     return _with_suitable_cohort(draft, epsilon)
 
@@ -112,29 +237,19 @@ def least_noise_ratio(draft: Plan, epsilon: float) -> float:
     return _with_least_noise(everyone, epsilon).noise_multiplier / draft.clients
 
 
-def draft_plan(
-    clients: Clients | int | Iterable[int],
-    *,
-    cohort: object = None,
-    local_epochs: int | None = None,
-    **fields: Any,
-) -> Plan:
+def draft_plan(clients: Any, *, local_epochs: int | None = None, **fields: Any) -> Plan:
     """A `Plan` for these clients, so many clients, or clients of these sizes.
 
-    By default all take part, and the noise is a placeholder.
+    With no noise multiplier, that is a placeholder, and by default all take part.
     """
-    for name in fields:
-        one_of("setting", name, [field.name for field in dataclasses.fields(Plan)])
+    known = [field.name for field in dataclasses.fields(Plan) if field.name != "clients"]
+    fields = {one_of("setting", k, known): v for k, v in fields.items() if v is not None}
     options = PrivacyOptions(**picked(PrivacyOptions, fields))
-    if "noise_multiplier" not in fields:
-        fields["noise_multiplier"] = 1.0
-        fields["noise_factors"] = 1.0 if options.per_client_noise else None
-    sizes: Any = clients
-    if hasattr(clients, "sizes"):
-        sizes, fields = clients.sizes, public_fields(cast("Clients", clients), options) | fields
-    sizes = list(sizes) if isinstance(sizes, Iterable) else None
-    count = whole_number("clients", clients if sizes is None else len(sizes))
-    if options.unit != "client":
+    if isinstance(clients, Clients):
+        clients, fields = clients.sizes, public_fields(clients, options) | fields
+    sizes = list(clients) if isinstance(clients, Iterable) else None
+    count = most = whole_number("clients", clients if sizes is None else len(sizes))
+    if options.is_dp_sgd:
         sizes = fields.setdefault("client_sizes", sizes)
         if sizes is None:
             raise UsageError(
@@ -143,27 +258,46 @@ def draft_plan(
         if isinstance(sizes, numbers.Real):
             sizes = [sizes] * count
         batch_size = whole_number("batch_size", fields.setdefault("batch_size", DEFAULT_BATCH_SIZE))
-        if fields.get("local_steps") is None:
+        if "local_steps" not in fields:
             epochs = whole_number("local_epochs", 1 if local_epochs is None else local_epochs)
             batches = (math.ceil(whole_number("A client's size", n) / batch_size) for n in sizes)
             fields["local_steps"] = [epochs * each for each in batches]
-    if cohort is None:
-        cohort = count
-        if options.trust == "distributed":  # as many as the sum has room for
-            cohort = min(count, 2 ** (options.bits or distributed.DEFAULT_BITS) - 1)
-    return Plan(clients=count, cohort=cohort, **fields)
+    elif "noise_multiplier" in fields:
+        most = _DEFAULT_COHORT
+    elif options.noise_type.counts_weights:  # as many as the sum has room for
+        most = 2 ** (options.bits or DEFAULT_BITS) - 1
+    if "noise_multiplier" not in fields:
+        fields |= {
+            "noise_multiplier": 1.0,
+            "noise_factors": 1.0 if options.per_client_noise else None,
+        }
+    return Plan(**{"clients": count, "cohort": min(count, most)} | fields)
 
 
 def public_fields(clients: Clients, options: PrivacyOptions) -> dict[str, Any]:
     """The fields of a plan that are read from the training clients."""
     fields: dict[str, Any] = {}
-    if options.unit == "example":
+    if options.is_by_person:
+        fields["client_sizes"], fields["overlaps"] = roster_of(clients)
+    elif options.is_dp_sgd:
         fields["client_sizes"] = tuple(clients.sizes.tolist())
-    if options.unit == "person":
-        fields |= person.roster_of(clients)._asdict()
     if options.per_client_noise:
         fields["client_ids"] = tuple(map(str, clients.ids))
     return fields
+
+
+def roster_of(clients: Clients) -> tuple[tuple[int, ...], tuple[tuple[int, ...], ...] | None]:
+    """Each client's number of persons, and each set of clients that have a person in common."""
+    if clients.persons is None:
+        raise UsageError("Unit person needs to know whose each row is. Load with person_column.")
+    sizes, clients_of = [], collections.defaultdict(list)
+    for client in range(len(clients.ids)):
+        persons = np.unique(clients.persons[clients.rows_of(client)]).tolist()
+        sizes.append(len(persons))
+        for person in persons:
+            clients_of[person].append(client)
+    overlaps = {tuple(each) for each in clients_of.values() if len(each) > 1}
+    return tuple(sizes), tuple(sorted(overlaps)) or None
 
 
 @functools.lru_cache(maxsize=256)  # a sweep asks for the same plan in cell after cell
@@ -176,7 +310,7 @@ def _with_least_noise(draft: Plan, epsilon: float) -> Plan:
     try:
         return at(search.least_noise(lambda noise: at(noise).epsilon(), epsilon, lowest_factor))
     except search.OutOfReach as error:
-        if draft.trust != "distributed":
+        if not draft.noise_type.counts_weights:
             raise
         raise search.OutOfReach(
             f"{error} Rounding {draft.dimension:,} weights to {draft.bits} bits costs that much. "
@@ -208,7 +342,7 @@ def _with_smallest_cohort(draft: Plan, epsilon: float, ratio: float) -> Plan:
 
 def _with_suitable_cohort(draft: Plan, epsilon: float) -> Plan:
     """The default noise ratio or, for a population too small for it, nearly the best it allows."""
-    if draft.mechanism != "independent":
+    if draft.noise_type.is_correlated:
         cohort = math.ceil(draft.clients / DEFAULT_SEPARATION)
         return _with_least_noise(dataclasses.replace(draft, cohort=cohort), epsilon)
     nearly_best = 1.1 * least_noise_ratio(draft, epsilon)
@@ -235,7 +369,7 @@ def _with_quietest_cohort(draft: Plan, epsilon: float, most_updates: int) -> Pla
     with contextlib.suppress(search.OutOfReach):  # few bits allow only few participations
         for cohort in cohorts[1:]:
             plans.append(with_cohort(cohort))
-    noise = [mechanism_of(plan).total_noise() for plan in plans]
+    noise = [plan.total_noise() for plan in plans]
     chosen = next(
         plan for plan, each in zip(plans, noise, strict=True) if each <= 1.03 * min(noise)
     )

@@ -7,10 +7,15 @@ that are under it.
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+
+from tffdp.errors import UsageError
 
 if TYPE_CHECKING:
     from tffdp.privacy.plan import Plan
@@ -21,6 +26,79 @@ CLIP_LEARNING_RATE = 0.2
 CLIP_RANGE = (1e-10, 1e15)  # outside it, a squared norm vanishes or overflows in float32
 LEAST_SQUARE = 1.2e-38  # in float32 a smaller one is lost
 _NORM_BLOCK = 1024
+
+
+class Group(NamedTuple):
+    """Some weight arrays that follow each other in the model, and are clipped as one vector."""
+
+    arrays: int  # how many
+    share: float  # of the clip. The squares of all the groups' shares add up to 1 at most
+
+
+Shapes = Sequence[tuple[int, ...]]  # of the model's weight arrays, in order
+Grouping = Callable[[Shapes], Sequence[Group]]
+
+
+@dataclasses.dataclass(unsafe_hash=True)
+class Clipper:
+    """Keeps a vector within the clip, by scaling each group by min(1, share · clip / its norm).
+
+    With no grouping, the whole vector is one group: FlatClip in McMahan et al. 2018. Every backend
+    takes its factors from here, for updates and for examples' gradients alike.
+    """
+
+    shapes: Shapes
+    grouping: Grouping | None = None
+
+    def __post_init__(self) -> None:
+        self.shapes = shapes = tuple(map(tuple, self.shapes))
+        groups = self.grouping(shapes) if self.grouping and shapes else [Group(len(shapes), 1.0)]
+        counts, self._shares = [each.arrays for each in groups], [float(g.share) for g in groups]
+        if sum(counts) != len(shapes) or not math.hypot(*self._shares) <= 1 + 1e-9:
+            raise UsageError(
+                f"A clipper's groups must hold the model's {len(shapes)} weight arrays, and their "
+                f"shares' squares must add up to 1 at most, or ε would not hold. It gave {groups}."
+            )
+        self._sizes = [math.prod(shape) for shape in shapes]
+        starts = list(itertools.accumulate(self._sizes, initial=0))
+        bounds = list(itertools.pairwise(itertools.accumulate(counts, initial=0)))
+        self._arrays = [range(first, end) for first, end in bounds]
+        self._places = [slice(starts[first], starts[end]) for first, end in bounds]
+        self.size, self.is_flat = starts[-1], self._shares == [1.0]
+
+    def factors(self, squares: Sequence[Any], clip: Any, xp: Any = np) -> tuple[list[Any], Any]:
+        """For each weight array, each row's factor. And each row's whole norm.
+
+        A row whose norm is not finite gets 0, but must be left out by selection: 0 · inf is NaN.
+
+        Args:
+            squares: For each weight array, each row's sum of squares.
+            xp: The library of those arrays: `numpy` or `keras.ops`.
+        """
+        padded = [each + LEAST_SQUARE * n for each, n in zip(squares, self._sizes, strict=True)]
+        of_groups = [sum(padded[i] for i in arrays) for arrays in self._arrays]
+        factors, norms = self._group_factors(of_groups, clip, xp)
+        pairs = zip(factors, self._arrays, strict=True)
+        return [factor for factor, arrays in pairs for _ in arrays], norms
+
+    def clipped_sum(self, rows: np.ndarray, clip: float) -> tuple[np.ndarray, np.ndarray]:
+        """The sum of the clipped rows, and their norms. A row that is not finite counts as zero."""
+        assert rows.shape[1] == self.size
+        squares = [squared_norms(rows[:, at]) for at in self._places]
+        factors, norms = self._group_factors(squares, float(clip), np)
+        if not np.isfinite(norms).all():
+            rows = np.where(np.isfinite(norms)[:, None], rows, 0)
+        total = np.empty(self.size, np.result_type(np.float32, rows))
+        for at, factor in zip(self._places, factors, strict=True):
+            np.dot(factor, rows[:, at], out=total[at])  # on one row, `@` is far slower
+        return total, norms
+
+    @np.errstate(all="ignore")
+    def _group_factors(self, squares: list[Any], clip: Any, xp: Any) -> tuple[list[Any], Any]:
+        *norms, whole = (xp.sqrt(xp.array(each, "float32")) for each in [*squares, sum(squares)])
+        pairs = zip(self._shares, norms, strict=True)
+        factors = (xp.minimum(1.0, share * clip / norm) for share, norm in pairs)
+        return [xp.where(xp.isfinite(whole), each, 0.0) for each in factors], whole
 
 
 def squared_norms(rows: np.ndarray) -> np.ndarray:
@@ -58,11 +136,7 @@ def clipped_sum(rows: np.ndarray, clip: float) -> tuple[np.ndarray, np.ndarray]:
 
 def planned_clip(plan: Plan, round_: int) -> float:
     """The round's clip norm. Under adaptive clipping, only the first round's is planned."""
-    if isinstance(plan.clip, tuple):
-        return plan.clip[min(round_, plan.rounds - 1)]
-    if isinstance(plan.clip, float):
-        return plan.clip
-    return INITIAL_CLIP if plan.clip == "adaptive" else math.inf
+    return plan.clip_in(round_)
 
 
 def count_noise(plan: Plan) -> np.ndarray:
@@ -94,7 +168,7 @@ def least_voting_norm(plan: Plan) -> float:
     DP-FTRL's analysis replaces a client's updates by zeros. If those voted, a client could move
     the count by 1, where 1/2 is charged.
     """
-    return CLIP_RANGE[0] / 100 if plan.sampler == "cyclic" else 0.0
+    return CLIP_RANGE[0] / 100 if plan.sampler_type.has_fixed_order else 0.0
 
 
 def votes(plan: Plan, norms: np.ndarray, clip: float) -> float:

@@ -15,20 +15,15 @@ import numpy as np
 
 from tffdp.declarations import Check, Declared, choice, positive, setting, switch, whole
 from tffdp.errors import UsageError, one_of, real_number, whole_number
-from tffdp.privacy import schedules
+from tffdp.privacy import accounting, per_client, schedules
 from tffdp.privacy.accounting import ACCOUNTANTS
 from tffdp.privacy.accounting.ledger import Ledger
 from tffdp.privacy.accounting.search import LEAST_NOISE, MOST_NOISE
-from tffdp.privacy.clipping import CLIP_RANGE
+from tffdp.privacy.clipping import CLIP_RANGE, INITIAL_CLIP
 from tffdp.privacy.display import conditional_note, format_epsilon, span
-from tffdp.privacy.mechanisms import (
-    MECHANISMS,
-    WITHOUT_TRUSTED_SERVER,
-    distributed,
-    mechanism_of,
-    per_client,
-)
-from tffdp.privacy.samplers import SAMPLERS
+from tffdp.privacy.mechanism import MECHANISMS, TRUSTS, Mechanism, noise_type
+from tffdp.privacy.noise.base import Noise
+from tffdp.privacy.samplers import SAMPLERS, InSilos, Sampler
 
 MOST_ROUNDS = 100_000
 
@@ -56,7 +51,7 @@ class PrivacyOptions(Declared):
     trust: str = setting(
         "Who adds the noise at client level: the server (central), every client a share under a "
         "secure sum (distributed), or every client all of its own (local). Default central.",
-        choice(("central", *WITHOUT_TRUSTED_SERVER)),
+        choice(TRUSTS),
         default="central",
     )
     bits: int | None = setting(
@@ -89,7 +84,7 @@ class PrivacyOptions(Declared):
         parse=str,
     )
     mechanism: str = setting(
-        f"The kind of noise: {', '.join(MECHANISMS)} (default independent). tree and "
+        f"The kind of noise and clipping: {', '.join(MECHANISMS)} (default independent). tree and "
         "toeplitz are DP-FTRL.",
         choice(MECHANISMS),
         default="independent",
@@ -119,6 +114,30 @@ class PrivacyOptions(Declared):
         whole(least=0),
         default=0,
     )
+
+    @property
+    def is_dp_sgd(self) -> bool:
+        """Whether clients clip and noise each of their steps, to protect units within them."""
+        return self.unit != "client"
+
+    @property
+    def is_by_person(self) -> bool:
+        """Whether DP-SGD samples and clips whole persons. A client's size then counts those."""
+        return self.unit == "person"
+
+    @property
+    def noise_type(self) -> type[Noise]:
+        return noise_type(self)
+
+    @property
+    def sampler_type(self) -> type[Sampler]:
+        if self.is_dp_sgd:
+            return InSilos
+        return SAMPLERS[self.sampler or self.noise_type.default_sampler]
+
+    @property
+    def allows_pld(self) -> bool:
+        return self.noise_type.allows_pld and self.sampler_type.allows_pld
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -167,17 +186,20 @@ class Plan(PrivacyOptions):
             self._check_each("schedule", positive(below=MOST_NOISE), self.rounds)
         self._check_that_fields_apply()
 
-        mechanism = mechanism_of(self)
-        if self.sampler is None:
-            self._set("sampler", mechanism.default_sampler)
-        if self.clip is None:
-            self._set("clip", mechanism.default_clip)
+        self._set("sampler", self.sampler or self.noise_type.default_sampler)
         self._check_clip()
         self._check_clients()
-        mechanism.check()
-        if self.trust == "distributed":
-            self._set("bits", self.bits or distributed.DEFAULT_BITS)
-            self._set("dimension", distributed.Distributed(self).dimension)
+        mechanism = Mechanism(self)
+        mechanism.noise.check()
+        mechanism.sampler.check()
+        if self.accountant == "pld" and not self.allows_pld:
+            raise UsageError(
+                "The pld accountant does not cover fixed-size cohorts, or the Skellam noise of "
+                "trust distributed. Use rdp."
+            )
+        if grid := mechanism.noise.grid:
+            self._set("bits", grid.bits)
+            self._set("dimension", grid.dimension)
         if self.per_client_noise and self.noise_factors is None:
             self._set("noise_factors", tuple(per_client.equalising_factors(self)))
 
@@ -212,6 +234,25 @@ class Plan(PrivacyOptions):
                 return done
         return self.rounds
 
+    def replace_one_epsilon(self, rounds: int | None = None) -> float | None:
+        """ε if a unit's data is replaced by any other, or None if that would take too long.
+
+        `epsilon` is for a unit that adds nothing instead, unless the statement says otherwise.
+        """
+        return _replace_one_epsilon(self, self.rounds if rounds is None else rounds)
+
+    def total_noise(self) -> float:
+        """The standard deviation, in clips, of the noise in the sum of all the mean updates."""
+        return self.noise_type(self).total()
+
+    def clip_in(self, round_: int) -> float:
+        """The round's clip norm. Under adaptive clipping, only the first round's is planned."""
+        if isinstance(self.clip, tuple):
+            return self.clip[min(round_, self.rounds - 1)]
+        if isinstance(self.clip, float):
+            return self.clip
+        return INITIAL_CLIP if self.clip == "adaptive" else math.inf
+
     @functools.cached_property
     def noise_multipliers(self) -> tuple[float, ...]:
         """Each round's z: what is added, and what is charged. By client, it is the largest."""
@@ -227,9 +268,30 @@ class Plan(PrivacyOptions):
         return tuple(np.broadcast_to(self.cohort, self.rounds).tolist())
 
     @functools.cached_property
+    def sizes(self) -> np.ndarray:
+        """Under DP-SGD, each client's number of examples or persons."""
+        return np.broadcast_to(self.client_sizes, self.clients)
+
+    @functools.cached_property
+    def factors(self) -> np.ndarray:
+        """Each client's factor on the noise multiplier: 1, unless there is `per_client_noise`."""
+        return np.broadcast_to(self.noise_factors or 1.0, self.clients)
+
+    @functools.cached_property
     def ledger(self) -> Ledger:
         """What the mechanism releases, in the form that the accountants read."""
-        return mechanism_of(self).ledger()
+        return self.noise_type(self).ledger(self.sampler_type(self).ledger())
+
+    @property
+    def protects_clients(self) -> bool:
+        """Whether it promises client-level privacy, so that all that a client holds is secret."""
+        return not self.is_dp_sgd and self.noise_multiplier > 0
+
+    @property
+    def noise_name(self) -> str:
+        """The kind of noise, and any clipping but the usual, in a few words."""
+        name = self.noise_type(self).name
+        return f"{name}, {self.mechanism} clipping" if MECHANISMS[self.mechanism].grouping else name
 
     @property
     def schedule_name(self) -> str:
@@ -261,7 +323,7 @@ class Plan(PrivacyOptions):
             f"({self.unit} level, {self.accountant})",
             "rounds": f"{self.rounds:,}",
             "cohort": f"{span(self.cohort)} of {self.clients:,} clients ({self.sampler})",
-            "noise multiplier": f"{noise_span(self, self.rounds)} ({mechanism_of(self).name})",
+            "noise multiplier": f"{noise_span(self, self.rounds)} ({self.noise_name})",
             "clip": span(self.clip),
         }
         if self._is_private and (conditions := vars(self).get("_conditions")):
@@ -283,16 +345,13 @@ class Plan(PrivacyOptions):
         return np.max([account(part) for part in self.ledger.by_noise()], axis=0)
 
     def _check_that_fields_apply(self) -> None:
+        noise = self.noise_type
         owners = (
-            (["bands"], "mechanism toeplitz", self.mechanism == "toeplitz"),
-            (
-                ["bits", "min_survivors", "dimension"],
-                "trust distributed",
-                self.trust == "distributed",
-            ),
-            (["per_client_noise"], "unit example or person", self.unit != "client"),
+            (["bands"], "mechanism toeplitz", noise.has_bands),
+            (["bits", "min_survivors", "dimension"], "trust distributed", noise.counts_weights),
+            (["per_client_noise"], "unit example or person", self.is_dp_sgd),
             (["noise_factors", "client_ids"], "per_client_noise", self.per_client_noise),
-            (["overlaps"], "unit person", self.unit == "person"),
+            (["overlaps"], "unit person", self.is_by_person),
         )
         for names, owner, applies in owners:
             for name in names:
@@ -301,6 +360,8 @@ class Plan(PrivacyOptions):
                     raise UsageError(f"{name} is for {owner} only.")
 
     def _check_clip(self) -> None:
+        if self.clip is None:
+            self._set("clip", self.noise_type.default_clip)
         if isinstance(self.clip, str):
             self._set("clip", one_of("clip", self.clip, ("adaptive", "none")))
         else:
@@ -321,11 +382,11 @@ class Plan(PrivacyOptions):
     def _check_clients(self) -> None:
         """The fields that describe each client's DP-SGD."""
         for name in ("client_sizes", "batch_size", "local_steps"):
-            if (getattr(self, name) is None) == (self.unit != "client"):
+            if (getattr(self, name) is None) == self.is_dp_sgd:
                 raise UsageError(
                     f"{name} belongs in every example-level or person-level plan, and in no other."
                 )
-        if self.unit == "client":
+        if not self.is_dp_sgd:
             return
         self._check("batch_size", whole())
         self._check_each("client_sizes", whole(), self.clients)
@@ -373,7 +434,14 @@ def noise_span(plan: Plan, rounds: int) -> str:
 
 def protects_clients(plan: Plan) -> bool:
     """Whether the plan promises client-level privacy, so that all that a client holds is secret."""
-    return plan.unit == "client" and plan.noise_multiplier > 0
+    return plan.protects_clients
+
+
+@functools.lru_cache(maxsize=256)  # a sweep asks for the same plan in cell after cell
+def _replace_one_epsilon(plan: Plan, rounds: int) -> float | None:
+    if (epsilon := plan.epsilon(rounds)) == math.inf or not rounds:
+        return epsilon
+    return accounting.replace_one_epsilon(plan.ledger.part(slice(rounds)), plan.delta, epsilon)
 
 
 def _clip_norm(name: str, value: object) -> float:

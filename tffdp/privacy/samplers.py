@@ -1,30 +1,25 @@
-"""Who takes part in a round, what that is charged, and which examples are in a batch."""
+"""Who takes part in a round, which rows are in a batch, and what that is charged."""
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tffdp import seeds
+from tffdp.errors import UsageError
+from tffdp.privacy.accounting import events
 from tffdp.privacy.accounting.ledger import Ledger
+from tffdp.privacy.display import Description, span
 
 if TYPE_CHECKING:
     from tffdp.privacy.plan import Plan
 
-
-@dataclasses.dataclass(frozen=True)
-class Sampler:
-    """A way to draw cohorts at client level. The texts are for the privacy statement."""
-
-    draw: Callable[[Plan, int, int], np.ndarray]  # from the plan, the key and the round
-    ledger: Callable[[Plan], Ledger]  # with independent Gaussian noise
-    adjacency: str
-    description: str
-    is_secret: bool = True
+_MOST_LEDGER_ENTRIES = 20_000_000
 
 
 def cohorts(plan: Plan, *, seed: int | None = None) -> Iterator[np.ndarray]:
@@ -32,25 +27,250 @@ def cohorts(plan: Plan, *, seed: int | None = None) -> Iterator[np.ndarray]:
 
     A cohort may be empty: run that round all the same. Keep the cohorts and their sizes secret.
     """
-    key = seeds.key_from(seed)
-    if plan.sampler == "cyclic":
-        # A loop that resumed with another cyclic order would add participations.
+    key, sampler = seeds.key_from(seed), sampler_of(plan)
+    if sampler.has_fixed_order:  # a loop that resumed with another order would add participations
         key = plan.participation_seed
-    return (draw_cohort(plan, key, t) for t in range(plan.rounds))
-
-
-def draw_cohort(plan: Plan, key: int, round_: int) -> np.ndarray:
-    """The clients of one round, in rising order. An empty draw stays empty."""
-    if plan.unit != "client":
-        # Public, and known before training, so that each client's steps are accounted exactly.
-        random = seeds.generator(plan.participation_seed, seeds.Stream.PARTICIPATION, round_)
-        return _sample_of_size(random, plan.clients, plan.cohort_sizes[round_])
-    return sampler_of(plan).draw(plan, key, round_)
+    return (sampler.cohort(key, t) for t in range(plan.rounds))
 
 
 def sampler_of(plan: Plan) -> Sampler:
-    assert plan.sampler is not None
-    return SAMPLERS[plan.sampler]
+    return plan.sampler_type(plan)
+
+
+def draw_cohort(plan: Plan, key: int, round_: int) -> np.ndarray:
+    return sampler_of(plan).cohort(key, round_)
+
+
+@dataclasses.dataclass
+class Sampler(abc.ABC):
+    """The same object draws the samples and says what credit they earn."""
+
+    plan: Plan
+
+    is_secret = False  # ε takes credit for nobody's knowing who took part
+    has_fixed_order = False
+    allows_pld = True
+    covers_client_state = True  # the ledger holds if a client keeps a state between rounds
+
+    @abc.abstractmethod
+    def cohort(self, key: int, round_: int) -> np.ndarray:
+        """The clients of one round, in rising order. An empty draw stays empty."""
+
+    @abc.abstractmethod
+    def ledger(self) -> Ledger:
+        """What it is charged with independent Gaussian noise."""
+
+    @abc.abstractmethod
+    def describe(self, rounds: int) -> Description: ...
+
+    def check(self) -> None:  # noqa: B027
+        """Refuses a plan that the ledger would not cover."""
+
+    def batches(
+        self,
+        rows: np.ndarray,
+        steps: int,
+        batch_size: int,
+        random: np.random.Generator,
+        persons: np.ndarray | None = None,
+    ) -> Iterator[np.ndarray]:
+        """Of a client's rows, those of each step. `persons` says whose each row is."""
+        return shuffled_batches(rows, steps, batch_size, random)
+
+    def _of_clients(self, rounds: int, sampling: str) -> Description:
+        """The description at client level. `sampling` has a place for the cohort."""
+        cohort = f"{span(self.plan.cohort_sizes[:rounds])} of {self.plan.clients:,} clients"
+        public = "The roster of clients, and who takes part when, are treated as public."
+        if self.is_secret:
+            public = (
+                "Who took part in a round, and how many, must stay secret. The roster of clients "
+                "is treated as public."
+            )
+        adjacency = (
+            "the roster of clients stays the same, and one client sends nothing: no update, and no "
+            "vote in an adaptive clip's count (zero-out)"
+        )
+        sampling = sampling.format(cohort)
+        return Description("all the data of one client", adjacency, sampling, (public,))
+
+
+class Poisson(Sampler):
+    is_secret = True
+
+    def cohort(self, key: int, round_: int) -> np.ndarray:
+        random = seeds.generator(key, seeds.Stream.COHORT, round_)
+        return poisson_sample(random, self.plan.clients, self.plan.cohort_sizes[round_])
+
+    def ledger(self) -> Ledger:
+        rates = np.array([self.plan.cohort_sizes]) / self.plan.clients
+        noise = np.array(self.plan.noise_multipliers)
+        return Ledger(events.PoissonSampled(), rates, np.ones(rates.shape, int), noise)
+
+    def describe(self, rounds: int) -> Description:
+        return self._of_clients(rounds, "Poisson, {} a round on average")
+
+
+class Fixed(Sampler):
+    is_secret = True
+    allows_pld = False
+    covers_client_state = False
+
+    def cohort(self, key: int, round_: int) -> np.ndarray:
+        random = seeds.generator(key, seeds.Stream.COHORT, round_)
+        return _sample_of_size(random, self.plan.clients, self.plan.cohort_sizes[round_])
+
+    def ledger(self) -> Ledger:
+        """Replacing a client moves the sum by up to twice the clip, which halves the multiplier."""
+        like, event = (
+            Poisson(self.plan).ledger(),
+            events.SampledWithoutReplacement(self.plan.clients),
+        )
+        return Ledger(event, like.rates, like.steps, like.noise / 2, is_replace_one=True)
+
+    def describe(self, rounds: int) -> Description:
+        return self._of_clients(rounds, "exactly {} a round, without replacement")._replace(
+            adjacency="the roster of clients stays the same, and one client's data is replaced by "
+            "any other"
+        )
+
+
+class Cyclic(Sampler):
+    """The clients stand in a ring, and each round takes the next few."""
+
+    has_fixed_order = True
+
+    def cohort(self, key: int, round_: int) -> np.ndarray:
+        places = seeds.generator(key, seeds.Stream.COHORT).permutation(self.plan.clients)
+        return np.flatnonzero(is_due(places, self.plan.clients, self.plan.cohort_sizes[0], round_))
+
+    def ledger(self) -> Ledger:
+        """Each participation adds 1 to the squared sensitivity. Sampling earns no credit."""
+        squares = np.array([self._most_turns(t + 1) for t in range(self.plan.rounds)], float)
+        return Ledger.of_one_gaussian(squares, np.array(self.plan.noise_multipliers))
+
+    def describe(self, rounds: int) -> Description:
+        return self._of_clients(
+            rounds,
+            f"cyclic, {{}} a round. A client's participations number {self._most_turns(rounds):,} "
+            f"at most, and are at least {self.plan.clients // self.plan.cohort_sizes[0]:,} rounds "
+            "apart. No credit is taken for sampling",
+        )
+
+    def check(self) -> None:
+        if self.plan.schedule != "flat" or len(set(self.plan.cohort_sizes)) > 1:
+            raise UsageError(
+                "The cyclic sampler, which correlated noise and an untrusted server need, is "
+                "accounted only for the flat schedule and a constant cohort."
+            )
+
+    def _most_turns(self, rounds: int) -> int:
+        return math.ceil(rounds * self.plan.cohort_sizes[0] / self.plan.clients)
+
+
+class InSilos(Sampler):
+    """For DP-SGD: public cohorts of a fixed size, and Poisson batches within each client.
+
+    At person level a batch is a sample of persons, with all their rows (Charles et al. 2024,
+    "Fine-Tuning Large Language Models with User-Level Differential Privacy"). Nothing but a
+    person's mean gradient may read how many rows they have, so sizes then count persons.
+    """
+
+    def cohort(self, key: int, round_: int) -> np.ndarray:
+        """It is known before training, so that each client's steps are accounted exactly."""
+        random = seeds.generator(self.plan.participation_seed, seeds.Stream.PARTICIPATION, round_)
+        return _sample_of_size(random, self.plan.clients, self.plan.cohort_sizes[round_])
+
+    def batches(
+        self,
+        rows: np.ndarray,
+        steps: int,
+        batch_size: int,
+        random: np.random.Generator,
+        persons: np.ndarray | None = None,
+    ) -> Iterator[np.ndarray]:
+        if not self.plan.is_by_person:
+            return (rows[poisson_sample(random, len(rows), batch_size)] for _ in range(steps))
+        assert persons is not None
+        distinct, places = np.unique(persons, return_inverse=True)
+        samples = (poisson_sample(random, len(distinct), batch_size) for _ in range(steps))
+        return (rows[np.isin(places, sample)] for sample in samples)
+
+    def ledger(self) -> Ledger:
+        """An account for each client, with the steps that it really takes. Equal ones merge."""
+        plan = self.plan
+        local_steps = np.broadcast_to(plan.local_steps, plan.clients)
+        steps = np.zeros((plan.clients, plan.rounds), int)
+        for t, cohort in enumerate(cohorts(plan)):
+            steps[cohort, t] = local_steps[cohort]
+        _, levels = np.unique(plan.factors, return_inverse=True)
+        traits = np.column_stack([plan.sizes, levels, steps])
+        _, kept, account_of = np.unique(traits, return_index=True, return_inverse=True, axis=0)
+        rates = np.minimum(plan.batch_size / plan.sizes[kept, None], 1)
+        joint = {tuple(sorted(account_of[list(each)].tolist())) for each in plan.overlaps or ()}
+        return Ledger(
+            event=events.PoissonSampled(),
+            rates=np.repeat(rates, plan.rounds, axis=1),
+            steps=steps[kept],
+            noise=np.array(plan.noise_multipliers),
+            account_of=account_of,
+            noise_factors=plan.factors[kept] if plan.per_client_noise else None,
+            joint=tuple(sorted(joint)),
+        )
+
+    def describe(self, rounds: int) -> Description:
+        plan = self.plan
+        batches = np.minimum(plan.sizes, plan.batch_size or 0)  # a small client takes all
+        sampling = (
+            f"Poisson batches of {span(batches)} {plan.unit}s on average, and "
+            f"{span(plan.local_steps)} steps a round, on {span(plan.cohort_sizes[:rounds])} of "
+            f"{plan.clients:,} clients. Each client has its own ledger, and ε is the largest. "
+            "No credit is taken for sampling clients"
+        )
+        if plan.overlaps:
+            sampling += (
+                f". Some persons are with several clients, {max(map(len, plan.overlaps)):,} at "
+                "most, and are charged the ledgers of all of those together"
+            )
+        return (_OF_PERSONS if plan.is_by_person else _OF_EXAMPLES)._replace(sampler=sampling)
+
+    def check(self) -> None:
+        plan = self.plan
+        if plan.sampler != "fixed":
+            raise UsageError(
+                f"At {plan.unit} level cohorts have a fixed size, and cannot be {plan.sampler}."
+            )
+        if (plan.clients + len(plan.overlaps or ())) * plan.rounds > _MOST_LEDGER_ENTRIES:
+            raise UsageError(f"clients times rounds may be {_MOST_LEDGER_ENTRIES:,} at most.")
+        if plan.per_client_noise and plan.overlaps:
+            raise UsageError(
+                "per_client_noise does not cover a person who is with several clients, as one is "
+                f"with the clients numbered {plan.overlaps[0]}. Leave per_client_noise out."
+            )
+
+
+SAMPLERS: dict[str, type[Sampler]] = {"poisson": Poisson, "fixed": Fixed, "cyclic": Cyclic}
+
+_OF_EXAMPLES = Description(
+    protected="one example (one row)",
+    adjacency="every client keeps its size, and one row gives no gradient (zero-out)",
+    sampler="",
+    not_covered=(
+        "A person with several rows is protected less than this ε says.",
+        "Client sizes, and who takes part when, are treated as public.",
+    ),
+)
+_OF_PERSONS = Description(
+    protected="one person, with all their rows at every client",
+    adjacency="every client keeps its persons, and one person gives no gradient anywhere "
+    "(zero-out)",
+    sampler="",
+    not_covered=(
+        "Which persons a client holds, and which clients take part when, are treated as public. A "
+        "person's number of rows is protected.",
+        "Someone who is in the data under two ids counts as two persons, and is protected less "
+        "than this ε says.",
+    ),
+)
 
 
 def poisson_sample(random: np.random.Generator, population: int, expected: int) -> np.ndarray:
@@ -78,69 +298,5 @@ def shuffled_batches(
             yield order[start : start + batch_size]
 
 
-def most_participations(plan: Plan, rounds: int) -> int:
-    """How often the cyclic sampler can take one client in so many rounds."""
-    return math.ceil(rounds * plan.cohort_sizes[0] / plan.clients)
-
-
 def _sample_of_size(random: np.random.Generator, population: int, size: int) -> np.ndarray:
     return np.sort(random.choice(population, size, replace=False))
-
-
-def _draw_poisson(plan: Plan, key: int, round_: int) -> np.ndarray:
-    random = seeds.generator(key, seeds.Stream.COHORT, round_)
-    return poisson_sample(random, plan.clients, plan.cohort_sizes[round_])
-
-
-def _draw_fixed(plan: Plan, key: int, round_: int) -> np.ndarray:
-    random = seeds.generator(key, seeds.Stream.COHORT, round_)
-    return _sample_of_size(random, plan.clients, plan.cohort_sizes[round_])
-
-
-def _draw_cyclic(plan: Plan, key: int, round_: int) -> np.ndarray:
-    places = seeds.generator(key, seeds.Stream.COHORT).permutation(plan.clients)
-    return np.flatnonzero(is_due(places, plan.clients, plan.cohort_sizes[0], round_))
-
-
-def _poisson_ledger(plan: Plan) -> Ledger:
-    rates = np.array([plan.cohort_sizes]) / plan.clients
-    return Ledger(rates, np.ones(rates.shape, int), np.array(plan.noise_multipliers))
-
-
-def _fixed_ledger(plan: Plan) -> Ledger:
-    """Replacing a client moves the sum by up to twice the clip, which halves the multiplier."""
-    ledger = _poisson_ledger(plan)
-    return dataclasses.replace(
-        ledger, noise=ledger.noise / 2, is_replace_one=True, without_replacement_from=plan.clients
-    )
-
-
-def _cyclic_ledger(plan: Plan) -> Ledger:
-    """Each participation adds 1 to the squared sensitivity. Sampling earns no credit."""
-    squares = [most_participations(plan, rounds) for rounds in range(1, plan.rounds + 1)]
-    return Ledger.of_one_gaussian(np.array(squares, float), np.array(plan.noise_multipliers))
-
-
-_SENDS_NOTHING = (
-    "the roster of clients stays the same, and one client sends nothing: no update, and no vote "
-    "in an adaptive clip's count (zero-out)"
-)
-SAMPLERS = {
-    "poisson": Sampler(
-        _draw_poisson, _poisson_ledger, _SENDS_NOTHING, "Poisson, {cohort} a round on average"
-    ),
-    "fixed": Sampler(
-        _draw_fixed,
-        _fixed_ledger,
-        "the roster of clients stays the same, and one client's data is replaced by any other",
-        "exactly {cohort} a round, without replacement",
-    ),
-    "cyclic": Sampler(
-        _draw_cyclic,
-        _cyclic_ledger,
-        _SENDS_NOTHING,
-        "cyclic, {cohort} a round. A client's participations number {participations:,} at most, "
-        "and are at least {separation:,} rounds apart. No credit is taken for sampling",
-        is_secret=False,
-    ),
-}

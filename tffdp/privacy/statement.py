@@ -1,19 +1,18 @@
 """The privacy statement: what a run guarantees, and what it leaves out."""
 
-import dataclasses
 import functools
 import importlib.metadata
 import math
+import re
 from collections.abc import Sequence
 
 import numpy as np
 
-from tffdp.privacy.accounting import pld, rdp
+from tffdp.privacy import per_client
 from tffdp.privacy.display import conditional_note, format_epsilon, span
-from tffdp.privacy.mechanisms import mechanism_of, per_client
+from tffdp.privacy.mechanism import Mechanism
 from tffdp.privacy.plan import Plan, noise_span
 
-_MOST_EPSILON_FOR_REPLACE_ONE = 100  # beyond it the figure means nothing, and is slow to compute
 _KNOWN_SEED = (
     "**This run has a known seed.** Whoever knows it can remove the noise, and runs that share it "
     "share their noise and have no joint guarantee. Leave the seed out for a model that you "
@@ -50,9 +49,9 @@ def statement(
             "# Privacy statement\n\n**This run is not private: ε = inf.** It adds no noise, or too "
             "little to account for. Its models may reveal the training data.\n"
         )
-    mechanism = mechanism_of(plan)
-    described = mechanism.describe(charged)
-    noise = f"noise multiplier {noise_span(plan, charged)} ({mechanism.name})"
+    mechanism = Mechanism(plan)
+    described = mechanism.noise.describe(mechanism.sampler.describe(charged))
+    noise = f"noise multiplier {noise_span(plan, charged)} ({plan.noise_name})"
     if filter_order is not None:
         noise = (
             "noise chosen round by round, as `metrics.csv` shows, under a Rényi filter of order "
@@ -69,7 +68,8 @@ def statement(
     ]
     # It can take seconds, so it waits for the end.
     if is_finished and not plan.ledger.is_replace_one:
-        method.insert(1, _replace_one(plan, charged, is_filtered=filter_order is not None))
+        replaced = plan.replace_one_epsilon(charged) if filter_order is None else None
+        method.insert(1, _replace_one(plan, replaced, "RDP" if described.accountant else "PLD"))
 
     paragraphs = [
         "# Privacy statement",
@@ -80,7 +80,7 @@ def statement(
         paragraphs.append(conditional_paragraph(conditions))
     paragraphs.append(_bullets(method))
     if plan.per_client_noise:
-        paragraphs.append(per_client.table(plan, charged))
+        paragraphs.append(_table_of_clients(plan, charged))
     if completed < charged and filter_order is None:
         paragraphs.append(
             f"The run has done {completed:,} of {charged:,} rounds. A stop that may depend on the "
@@ -105,9 +105,7 @@ def conditional_paragraph(conditions: Sequence[str]) -> str:
 
 def delta_warning(plan: Plan) -> str | None:
     """Says so if δ is not well below one over the number of protected units."""
-    units = plan.clients
-    if plan.unit != "client":
-        units = int(np.broadcast_to(plan.client_sizes, plan.clients).sum())
+    units = int(plan.sizes.sum()) if plan.is_dp_sgd else plan.clients
     if not plan.noise_multiplier or plan.delta * units <= 0.1:
         return None
     counted = (
@@ -119,20 +117,27 @@ def delta_warning(plan: Plan) -> str | None:
     )
 
 
-@functools.lru_cache(maxsize=256)  # a sweep asks for the same plan in cell after cell
-def _replace_one(plan: Plan, rounds: int, *, is_filtered: bool) -> str:
-    epsilon, ledger = None, plan.ledger.part(slice(rounds))
-    if ledger.skellam:  # both sensitivities double
-        doubled = ledger.skellam._replace(l2=2 * ledger.skellam.l2, l1=2 * ledger.skellam.l1)
-        ledger = dataclasses.replace(ledger, skellam=doubled)
-        (epsilon,) = rdp.epsilons(ledger, plan.delta, last_only=True)
-    elif not is_filtered and plan.epsilon(rounds) <= _MOST_EPSILON_FOR_REPLACE_ONE:
-        epsilon = pld.replace_one_epsilon(ledger, plan.delta)
+def _replace_one(plan: Plan, epsilon: float | None, accountant: str) -> str:
     replaced = f"Replace-one: if that {plan.unit}'s data is replaced by any other instead"
     if epsilon is None:
         return f"{replaced}, the guarantee is weaker. It was not computed for this run."
-    accountant = "RDP" if ledger.skellam else "PLD"
     return f"{replaced}, ε = {format_epsilon(epsilon)} at the same δ, by {accountant}."
+
+
+@functools.lru_cache(maxsize=16)  # the statement is written again at every checkpoint
+def _table_of_clients(plan: Plan, rounds: int) -> str:
+    noise, epsilons = np.array(plan.noise_multipliers[:rounds]), per_client.epsilons(plan, rounds)
+    lines = [
+        "Each client has its own noise and its own ε, at the same δ. The ε above is the largest.\n",
+        f"| Client | {plan.unit.title()}s | Noise multiplier | ε |",
+        "| --- | --- | --- | --- |",
+    ]
+    rows = zip(per_client.client_names(plan), plan.sizes, plan.factors, epsilons, strict=True)
+    for client, size, factor, epsilon in rows:
+        one_line = " ".join(client.split())
+        name = re.sub(r"[^\w\s.,-]|_", lambda found: f"&#{ord(found[0])};", one_line)  # no markup
+        lines.append(f"| {name} | {size:,} | {span(factor * noise)} | {format_epsilon(epsilon)} |")
+    return "\n".join(lines)
 
 
 def _bullets(items: Sequence[str]) -> str:

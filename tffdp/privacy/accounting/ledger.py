@@ -2,22 +2,15 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
 
 import numpy as np
 
-
-class Skellam(NamedTuple):
-    """A sum of integer vectors with Skellam noise."""
-
-    l2: float  # the sensitivities, Δ₂ and Δ₁
-    l1: float
-    variance: float  # μ
+from tffdp.privacy.accounting.events import Event, Gaussian
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Ledger:
-    """In round t, account a is charged `steps[a, t]` sampled Gaussian mechanisms.
+    """In round t, account a is charged the event `steps[a, t]` times.
 
     Client-level privacy has one account, since all clients run the same risk. DP-SGD has one for
     each client, though equal ones merge, and the guarantee is that of the worst.
@@ -26,21 +19,16 @@ class Ledger:
         rates: The probability of being sampled in one step, by account and round.
         noise: The standard deviation over the sensitivity, by round.
         is_replace_one: Whether the sensitivity is that of replacing a unit, not of zeroing it.
-        without_replacement_from: The population, if samples have a fixed size.
-        is_one_gaussian: Then each round's steps are what it adds to its squared sensitivity.
-        skellam: Then each step is this mechanism, unsampled, and not a Gaussian one.
         account_of: Under DP-SGD, each client's account.
         noise_factors: On `noise`, by account, if each has its own.
         joint: Accounts that one unit is charged for together, as a person with several clients is.
     """
 
+    event: Event
     rates: np.ndarray
     steps: np.ndarray
     noise: np.ndarray
     is_replace_one: bool = False
-    without_replacement_from: int | None = None
-    is_one_gaussian: bool = False
-    skellam: Skellam | None = None
     account_of: np.ndarray | None = None
     noise_factors: np.ndarray | None = None
     joint: tuple[tuple[int, ...], ...] = ()
@@ -49,7 +37,7 @@ class Ledger:
     def of_one_gaussian(cls, squared_sensitivities: np.ndarray, noise: np.ndarray) -> "Ledger":
         """A run that is one unsampled Gaussian, with this squared sensitivity after each round."""
         steps = np.diff([squared_sensitivities], prepend=0)
-        return cls(np.ones(steps.shape), steps, noise, is_one_gaussian=True)
+        return cls(Gaussian(), np.ones(steps.shape), steps, noise)
 
     def part(self, rounds: slice) -> "Ledger":
         rates, steps = self.rates[:, rounds], self.steps[:, rounds]
@@ -66,7 +54,7 @@ class Ledger:
     def of_account(self, account: int) -> "Ledger":
         """One client's DP-SGD alone."""
         factor = 1.0 if self.noise_factors is None else self.noise_factors[account]
-        return Ledger(self.rates[[account]], self.steps[[account]], self.noise * factor)
+        return Ledger(self.event, self.rates[[account]], self.steps[[account]], self.noise * factor)
 
     def by_noise(self) -> list["Ledger"]:
         """Parts within which all accounts have the same noise. The worst gives the guarantee."""

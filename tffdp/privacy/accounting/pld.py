@@ -18,6 +18,7 @@ from dp_accounting.pld.privacy_loss_distribution import PrivacyLossDistribution 
 from dp_accounting.pld.privacy_loss_mechanism import GaussianPrivacyLoss
 
 from tffdp.errors import UsageError
+from tffdp.privacy.accounting import events
 from tffdp.privacy.accounting.ledger import Ledger
 
 _MOST_LEVELS = 48
@@ -30,7 +31,7 @@ _FINEST_GRID = 1e-4  # the library's default
 
 def epsilons(ledger: Ledger, delta: float, *, last_only: bool = False) -> np.ndarray:
     """ε after each round."""
-    if ledger.is_one_gaussian:
+    if isinstance(ledger.event, events.Gaussian):
         noise = _noise_so_far(ledger)[-1 if last_only else 0 :]
         return np.array([dp_accounting.get_epsilon_gaussian(z, delta) for z in noise], float)
     return _worst_account(ledger, lambda loss: loss.get_epsilon_for_delta(delta), last_only)
@@ -38,7 +39,7 @@ def epsilons(ledger: Ledger, delta: float, *, last_only: bool = False) -> np.nda
 
 def deltas(ledger: Ledger, epsilon: float) -> np.ndarray:
     """δ after each round."""
-    if ledger.is_one_gaussian:
+    if isinstance(ledger.event, events.Gaussian):
         losses = map(GaussianPrivacyLoss, _noise_so_far(ledger))
         return np.array([loss.get_delta_for_epsilon(epsilon) for loss in losses])
     return _worst_account(ledger, lambda loss: loss.get_delta_for_epsilon(epsilon), False)
@@ -49,7 +50,7 @@ def replace_one_epsilon(ledger: Ledger, delta: float) -> float | None:
 
     None if too many clients' accounts would have to be followed.
     """
-    if ledger.is_one_gaussian:  # the sensitivity doubles
+    if isinstance(ledger.event, events.Gaussian):  # the sensitivity doubles
         return dp_accounting.get_epsilon_gaussian(_noise_so_far(ledger)[-1] / 2, delta)
     parts = [_without_dominated_accounts(part) for part in ledger.by_noise()]
     if sum(len(part.charges) for part in parts) > _MOST_ACCOUNTS_FOR_REPLACE_ONE:
@@ -86,6 +87,8 @@ def _worst_account(
     last_only: bool,
     relation: _Relation = _Relation.ADD_OR_REMOVE_ONE,  # the same losses as zeroing a unit
 ) -> np.ndarray:
+    if not isinstance(ledger.event, events.PoissonSampled):
+        events.refuse(ledger.event, "pld")
     if len(ledger.charges) > _MOST_ACCOUNTS:
         raise UsageError(
             f"The pld accountant follows at most {_MOST_ACCOUNTS} clients that differ in size or "

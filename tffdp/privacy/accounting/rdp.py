@@ -13,7 +13,8 @@ import dp_accounting
 import numpy as np
 from scipy import special
 
-from tffdp.privacy.accounting.ledger import Ledger, Skellam
+from tffdp.privacy.accounting import events
+from tffdp.privacy.accounting.ledger import Ledger
 
 _WHOLE_ORDERS = (*range(2, 129), *(round(128 * 2 ** (k / 4)) for k in range(1, 21)))
 _FRACTIONAL_ORDERS = tuple(k / 10 for k in range(11, 110) if k % 10)
@@ -67,7 +68,7 @@ def divergences(ledger: Ledger, order: float) -> np.ndarray:
     return np.vstack([each, *(each[list(accounts)].sum(axis=0) for accounts in ledger.joint)])
 
 
-def skellam(order: float, sums: Skellam) -> float:
+def skellam(order: float, sums: events.Skellam) -> float:
     """The bound of Agarwal, Kairouz and Liu 2021. It is for whole orders, so others round up."""
     order, (l2, l1, variance) = math.ceil(order), sums
     excess = min(((2 * order - 1) * l2**2 + 6 * l1) / (4 * variance**2), 3 * l1 / (2 * variance))
@@ -108,17 +109,21 @@ def _at_best_order(
 def _of_one_step(ledger: Ledger, order: float) -> np.ndarray:
     """The Rényi divergence of one step of each of the ledger's mechanisms."""
     rates, noise, _ = ledger.mechanisms
-    if ledger.skellam:
-        return np.full(len(rates), skellam(order, ledger.skellam))
-    unsampled = order / (2 * noise**2)
-    sampled = unsampled.copy()
-    some = rates < 1
-    population = ledger.without_replacement_from
-    if population or some.sum() <= _MOST_LIBRARY_CALLS:
-        pairs = zip(rates[some].tolist(), noise[some].tolist(), strict=True)
-        sampled[some] = [_from_library(order, rate, z, population) for rate, z in pairs]
-    else:
-        sampled[some] = poisson_gaussian(order, rates[some], noise[some])
+    unsampled, some = order / (2 * noise**2), rates < 1
+    sampled, pairs = unsampled.copy(), zip(rates[some].tolist(), noise[some].tolist(), strict=True)
+    match ledger.event:
+        case events.Gaussian():
+            return unsampled
+        case events.Skellam() as sums:
+            return np.full(len(rates), skellam(order, sums))
+        case events.PoissonSampled() if some.sum() > _MOST_LIBRARY_CALLS:
+            sampled[some] = poisson_gaussian(order, rates[some], noise[some])
+        case events.PoissonSampled():
+            sampled[some] = [_from_library(order, rate, z, None) for rate, z in pairs]
+        case events.SampledWithoutReplacement(population):
+            sampled[some] = [_from_library(order, rate, z, population) for rate, z in pairs]
+        case unknown:
+            events.refuse(unknown, "rdp")
     # Sampling never hurts, so the unsampled value caps a loose bound and replaces a NaN.
     return np.maximum(np.fmin(sampled, unsampled), 0)
 

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import optimize
 
+from tffdp.errors import UsageError
 from tffdp.privacy.accounting import rdp
 from tffdp.privacy.accounting.search import LEAST_NOISE, MOST_NOISE
 from tffdp.privacy.plan import Plan
@@ -24,12 +25,23 @@ class RenyiFilter:
     """The budget of a plan's first `rounds`, at the order that is best for its own noise."""
 
     def __init__(self, plan: Plan, rounds: int) -> None:
+        self.check(plan)
         self._ledger, self._rounds = plan.ledger, rounds
         # The ledger's noise is over the sensitivity, which depends on the sampler.
         self._scale = self._ledger.noise[0] / plan.noise_multipliers[0]
         self.order = rdp.best_order(self._ledger.part(slice(rounds)), plan.delta)
         self._budget = plan.epsilon(rounds) - rdp.conversion_cost(self.order, plan.delta)
         self._costs: list[float] = []
+
+    @staticmethod
+    def check(plan: Plan) -> None:
+        """The filter follows one account, in which every round is an event of its own."""
+        is_sampled = plan.noise_type.is_at_server and plan.sampler_type.is_secret
+        if not (is_sampled and plan.accountant == "rdp" and plan.epsilon() < math.inf):
+            raise UsageError(
+                "react needs a Rényi filter, which covers only private client-level plans with "
+                "trust central, accountant rdp, independent noise and sampled cohorts."
+            )
 
     def admit(self, noise: float) -> bool:
         """Charges the next round at this noise multiplier, unless that would pass the budget."""

@@ -19,7 +19,8 @@ from scipy import linalg
 from tffdp import seeds
 from tffdp.errors import UsageError
 from tffdp.privacy import clipping, noise
-from tffdp.privacy.accounting.ledger import Ledger, Skellam
+from tffdp.privacy.accounting.events import Skellam
+from tffdp.privacy.accounting.ledger import Ledger
 from tffdp.privacy.mechanisms.gaussian import Gaussian
 from tffdp.privacy.mechanisms.interface import (
     Contribution,

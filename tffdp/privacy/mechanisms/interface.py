@@ -8,34 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import numpy as np
 
 from tffdp.privacy.accounting.ledger import Ledger
+from tffdp.privacy.noise.base import Contribution, PrivacyState, Senders
 
 if TYPE_CHECKING:
     from tffdp.algorithms.client import Client
     from tffdp.models.layout import Tally
     from tffdp.models.network import Network
-
-
-class PrivacyState(NamedTuple):
-    """What a mechanism carries from one round to the next."""
-
-    clip: float
-    past_noise: np.ndarray | None = None  # as secret as the key
-
-
-class Contribution(NamedTuple):
-    """All that some clients add to the round's sum."""
-
-    total: np.ndarray  # of their clipped updates
-    votes: float  # for adaptive clipping
-    survivors: int = 0  # how many they are, where the noise depends on it
-
-
-class Senders(NamedTuple):
-    """Whose updates these are. Noise that a client adds itself follows from this."""
-
-    key: int
-    round: int
-    clients: np.ndarray
 
 
 class Noise(NamedTuple):

@@ -75,9 +75,11 @@ def _philox(counter: list, key: list) -> list:
 
 
 def correlate(
-    fresh: np.ndarray, memory: np.ndarray, recurrence: Recurrence, round_: int
+    fresh: np.ndarray, memory: np.ndarray | None, recurrence: Recurrence, round_: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The round's noise, and the next memory, which is as secret as the key."""
+    if memory is None:
+        memory = np.zeros((recurrence.slots, len(fresh)), np.float32)
     gain, into_kept, share, into_noise, slot = (table[round_] for table in recurrence)
     past = np.array([into_kept, into_noise], np.float32) @ memory
     kept = gain * fresh + past[0]

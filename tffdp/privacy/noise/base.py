@@ -1,0 +1,138 @@
+"""What a noise is, and the values that pass through it."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from tffdp.privacy.accounting.ledger import Ledger
+from tffdp.privacy.clipping import Clipper
+from tffdp.privacy.display import Description
+from tffdp.privacy.noise import draws
+
+if TYPE_CHECKING:
+    from tffdp.privacy.noise.distributed import Grid
+    from tffdp.privacy.plan import Plan
+
+
+class PrivacyState(NamedTuple):
+    """What a mechanism carries from one round to the next."""
+
+    clip: float
+    past_noise: np.ndarray | None = None  # as secret as the key
+
+
+class Contribution(NamedTuple):
+    """All that some clients add to the round's sum. By default, they are none."""
+
+    total: Any = 0  # of what they send: an array, unless they are none
+    votes: float = 0.0  # for adaptive clipping
+    survivors: int = 0  # how many they are
+
+    def plus(self, other: Contribution) -> Contribution:
+        """It adds in place, to this one's array."""
+        total = self.total
+        total += other.total
+        return Contribution(total, self.votes + other.votes, self.survivors + other.survivors)
+
+
+class Senders(NamedTuple):
+    """Whose updates these are. Noise that a client adds itself follows from this."""
+
+    key: int
+    round: int
+    clients: np.ndarray
+
+
+class Step(NamedTuple):
+    """What DP-SGD does in each of one client's steps, in one round."""
+
+    clip: float  # C, for each example's or person's gradient
+    deviation: float  # σC
+    expected_size: int  # L. Dividing by a batch's real size would tell who is in it
+
+    def add_noise(self, total: np.ndarray, random: np.random.Generator) -> None:
+        if self.deviation:
+            draws.add_to_gradient(total, self.deviation, random)
+
+    def noised_mean(self, total: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """(Σ clipped gradients + N(0, (σC)²)) / L. It overwrites the sum."""
+        self.add_noise(total, random)
+        total /= np.float32(self.expected_size)
+        return total
+
+
+class Noise:
+    """The same object adds the noise and says what that is charged.
+
+    It is added in one of three places: to a client's steps (`step`), to a client's message
+    (`encode`), or to the server's sum (`draw` and `decode`). A subclass overrides those that it
+    uses. It overrides `ledger` unless it adds independent Gaussian noise of the plan's multiplier.
+    """
+
+    default_sampler = "poisson"
+    default_clip: float | str = "adaptive"
+    is_at_server = False  # only then can the clip adapt, or the noise react
+    is_plain_sum = False  # `encode` only clips and adds up, so a device may do that in its place
+    is_correlated = False  # between rounds
+    has_bands = False
+    counts_weights = False  # ε depends on the plan's `dimension`
+    allows_pld = True
+    recurrence: draws.Recurrence | None = None
+    grid: Grid | None = None  # of a secure sum
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+
+    # A round.
+
+    def step(self, round_: int, client: int) -> Step | None:
+        """None if a client trains as it would without privacy."""
+        return None
+
+    def encode(
+        self, updates: np.ndarray, clipper: Clipper, clip: float, senders: Senders
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The sum of what these clients send for their updates, and the updates' norms."""
+        return clipper.clipped_sum(updates, clip)
+
+    def draw(self, key: int, round_: int, size: int, factor: float) -> Any:
+        """The random numbers that `decode` needs, with any noise among them times `factor`."""
+        return None
+
+    def decode(
+        self, summed: Contribution, drawn: Any, state: PrivacyState, round_: int
+    ) -> tuple[np.ndarray | None, PrivacyState]:
+        """The mean update, if the server may have one. The divisor never depends on who came."""
+        return summed.total / np.float32(self.plan.cohort_sizes[round_]), state
+
+    def log_columns(self, survivors: int) -> dict[str, float]:
+        """What it adds to the log of a round in which so many clients reported."""
+        return {}
+
+    # What it is charged, and what is said of it.
+
+    def check(self) -> None:
+        """Refuses a plan that the ledger would not cover."""
+
+    def ledger(self, sampled: Ledger) -> Ledger:
+        """Its cost, given what the sampler is charged with independent Gaussian noise."""
+        return sampled
+
+    def describe(self, sampled: Description) -> Description:
+        return sampled
+
+    def total(self) -> float:
+        """The standard deviation, in clips, of the noise in the sum of all the mean updates."""
+        return math.hypot(*np.divide(self.plan.noise_multipliers, self.plan.cohort_sizes))
+
+    @property
+    def name(self) -> str:
+        return self.plan.schedule_name
+
+    @property
+    def remembered_vectors(self) -> int:
+        """How many copies of the weights its state holds."""
+        return self.recurrence.slots if self.recurrence else 0

@@ -1,0 +1,190 @@
+"""Distributed noise: each client adds a share, and the server sees only the sum of their messages.
+
+Agarwal, Kairouz and Liu 2021, "The Skellam Mechanism for Differentially Private Federated
+Learning". A secure sum adds integers modulo 2^bits, so an update is first rotated, scaled and
+rounded, as in Kairouz, Liu and Steinke 2021, "The Distributed Discrete Gaussian Mechanism for
+Federated Learning with Secure Aggregation". The sum is simulated: nothing is encrypted.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy import linalg
+
+from tffdp import seeds
+from tffdp.errors import UsageError
+from tffdp.privacy.accounting.events import Skellam
+from tffdp.privacy.accounting.ledger import Ledger
+from tffdp.privacy.clipping import Clipper, norms_of
+from tffdp.privacy.display import Description
+from tffdp.privacy.noise import draws
+from tffdp.privacy.noise.base import Contribution, PrivacyState, Senders
+from tffdp.privacy.noise.local import IS_SIMULATED, AtClients
+
+if TYPE_CHECKING:
+    from tffdp.privacy.plan import Plan
+
+DEFAULT_BITS = 16
+DEFAULT_DIMENSION = 2**18  # of a plan that is made with no model at hand
+_STANDARD_DEVIATIONS = 4  # k: a coordinate of the sum wraps around only beyond so many
+_MOST_INTEGER = 2.0**19  # for the clip and the noise. Beyond it, Poisson samplers lose precision
+_HADAMARD_BLOCK = 32
+
+
+class Grid:
+    """The integers that a plan's clients send. Lengths are in steps of this grid."""
+
+    def __init__(self, plan: Plan) -> None:
+        n, z, k = plan.cohort_sizes[0], plan.noise_multiplier, _STANDARD_DEVIATIONS
+        self.bits = plan.bits or DEFAULT_BITS
+        self.dimension = d = padded(plan.dimension or DEFAULT_DIMENSION)
+        self.min_survivors = plan.min_survivors or n
+        if self.min_survivors > n:
+            raise UsageError(f"min_survivors may be the cohort, {n:,}, at most.")
+        if n >= 2**self.bits:
+            raise UsageError(f"A sum of {n:,} clients needs more than {self.bits} bits.")
+
+        # The clip is as long as it can be while the whole cohort's sum, noise and all, fits.
+        variance = n**2 / d + n * z**2 / self.min_survivors  # in clips, at worst
+        fitting = math.sqrt((4**self.bits - n * k**2) / variance) / (2 * k)
+        self.scaled_clip = sc = min(fitting, _MOST_INTEGER / max(z, 1))
+        # Δ₂, the norm after rounding: Kairouz et al. 2021, Proposition 22, with β = e^-½.
+        self.l2 = l2 = min(sc + math.sqrt(d), math.sqrt(sc**2 + d / 4 + sc + math.sqrt(d) / 2))
+        # A sum of the fewest survivors is charged. More survivors only add more noise.
+        self.event = Skellam(l2, l2 * min(math.sqrt(d), l2), (sc * z) ** 2)
+        self.share_variance = self.event.variance / self.min_survivors
+
+    def rounded(self, update: np.ndarray, clip: float, random: np.random.Generator) -> np.ndarray:
+        """Rotates, and scales to `scaled_clip` at most. Then rounds at random, to within Δ₂."""
+        x = hadamard(np.concatenate([update, np.zeros(self.dimension - len(update), np.float32)]))
+        x = x.astype(float)
+        x *= self.scaled_clip / max(math.sqrt(x @ x), clip)
+        while True:  # a try succeeds with probability 1 − β at least
+            rounded = np.floor(x + random.random(self.dimension))
+            if rounded @ rounded <= self.l2**2:
+                return rounded.astype(np.int64)
+
+
+class Distributed(AtClients):
+    counts_weights = True
+    allows_pld = False
+    grid: Grid
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.grid = plan, Grid(plan)
+
+    def encode(
+        self, updates: np.ndarray, clipper: Clipper, clip: float, senders: Senders
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """An update that is not finite counts as zero. Its client still adds its noise."""
+        grid, norms = self.grid, norms_of(updates)
+        signs = _signs(senders.key, senders.round, updates.shape[1])
+        total = np.zeros(grid.dimension, np.int64)
+        for update, norm, client in zip(updates, norms, senders.clients, strict=True):
+            random = seeds.generator(senders.key, seeds.Stream.CLIENT_NOISE, senders.round, client)
+            if not clipper.is_flat:  # scaling to the grid is a flat clip in itself
+                update = clipper.clipped_sum(update[None], clip)[0]
+            if np.isfinite(norm):
+                total += grid.rounded(update * signs, clip, random)
+            if grid.share_variance:
+                total += draws.skellam(grid.share_variance, grid.dimension, random)
+        return total & (2**grid.bits - 1), norms
+
+    def draw(self, key: int, round_: int, size: int, factor: float) -> np.ndarray:
+        """The server draws no noise. These are the rotation's signs, which are no secret."""
+        return _signs(key, round_, size)
+
+    def decode(
+        self, summed: Contribution, drawn: np.ndarray, state: PrivacyState, round_: int
+    ) -> tuple[np.ndarray | None, PrivacyState]:
+        grid, cohort = self.grid, self.plan.cohort_sizes[round_]
+        if summed.survivors < grid.min_survivors:  # the sum has less noise than is charged
+            return None, state
+        half = 2 ** (grid.bits - 1)
+        centred = (summed.total + half) % (2 * half) - half
+        total = hadamard(centred.astype(np.float32))[: len(drawn)] * drawn
+        return total * np.float32(state.clip / grid.scaled_clip / cohort), state
+
+    def log_columns(self, survivors: int) -> dict[str, float]:
+        sent, is_released = (
+            self.grid.bits * self.grid.dimension,
+            survivors >= self.grid.min_survivors,
+        )
+        return {"bits_sent": sent, "survivors": survivors, "released": int(is_released)}
+
+    def check(self) -> None:
+        super().check()
+        if self.plan.clip == "none":
+            raise UsageError("Trust distributed scales updates by their clip. Give a clip norm.")
+
+    def ledger(self, sampled: Ledger) -> Ledger:
+        """A step for each participation, whether or not its round releases anything."""
+        multipliers = sampled.noise * self.grid.scaled_clip / self.grid.l2
+        return Ledger(self.grid.event, sampled.rates, sampled.steps, multipliers)
+
+    def describe(self, sampled: Description) -> Description:
+        grid, growth = self.grid, self.grid.l2 / self.grid.scaled_clip
+        return sampled._replace(
+            adjacency="the roster of clients stays the same, and one client sends a zero update, "
+            "but still its share of the noise (zero-out)",
+            noise="Skellam",
+            accountant="RDP, by the bound of Agarwal, Kairouz and Liu 2021. It counts the "
+            f"rounding, after which an update is at most {growth:.4g} clips long",
+            trust="the server sees only the sum of the clients' messages, modulo "
+            f"2^{grid.bits}. A client sends {grid.bits * grid.dimension:,} bits a round. The noise "
+            f"multiplier is that of a sum of {grid.min_survivors:,} clients. A round with fewer "
+            "releases nothing, and is still charged",
+            not_covered=(
+                f"Other clients that cheat: it is assumed that at least {grid.min_survivors:,} of "
+                "the clients in each sum add their share of the noise, and keep it secret.",
+                "The other clients of the same sum: each knows its own share, so toward it there "
+                "is one share less of noise, and ε is larger.",
+                "The secure sum is simulated. Nothing is encrypted, and the bits that a real "
+                "protocol adds are not counted.",
+                *sampled.not_covered,
+                IS_SIMULATED,
+            ),
+        )
+
+    def total(self) -> float:
+        cohort = self.plan.cohort_sizes[0]
+        rounding = 1 / 6  # the variance that it adds to a coordinate, on average
+        variance = cohort * (self.grid.share_variance + rounding) / self.grid.scaled_clip**2
+        return math.sqrt(self.plan.rounds * variance) / cohort
+
+    @property
+    def name(self) -> str:
+        return f"distributed, {self.grid.bits} bits, dimension {self.grid.dimension:,}"
+
+
+def padded(weights: int) -> int:
+    """The next power of two."""
+    return 1 << (weights - 1).bit_length()
+
+
+def hadamard(x: np.ndarray) -> np.ndarray:
+    """The Walsh-Hadamard transform, which keeps norms and is its own inverse.
+
+    Its matrix is a Kronecker product of small ones, so each factor acts on one axis in turn.
+    """
+    left = size = len(x)
+    while left > 1:
+        block = min(left, _HADAMARD_BLOCK)
+        x, left = x.reshape(block, -1).T @ _hadamard_matrix(block), left // block
+    return x.reshape(size)
+
+
+@functools.cache
+def _hadamard_matrix(size: int) -> np.ndarray:
+    return (linalg.hadamard(size) / math.sqrt(size)).astype(np.float32)
+
+
+@functools.lru_cache(maxsize=1)  # every client of a round needs the same
+def _signs(key: int, round_: int, size: int) -> np.ndarray:
+    """With random signs, the transform spreads any update evenly over the coordinates."""
+    random = seeds.generator(key, seeds.Stream.ROTATION, round_)
+    return random.choice(np.array([-1, 1], np.float32), size)

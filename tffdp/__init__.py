@@ -10,7 +10,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from tffdp.algorithms.own import Algorithm
+from tffdp.algorithms import Algorithm
 from tffdp.data import DataUnavailable, FederatedData, load
 from tffdp.errors import TrainingWarning, UsageError
 from tffdp.privacy.calibration import calibrate

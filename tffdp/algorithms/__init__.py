@@ -1,13 +1,13 @@
 """The algorithms, by the name that `algorithm=` takes."""
 
 from tffdp.algorithms import fedavg, fednova, fedprox, scaffold
-from tffdp.algorithms.interface import Algorithm
+from tffdp.algorithms.algorithm import Algorithm
 
 ALGORITHMS: dict[str, Algorithm] = {
-    "fedavg": fedavg.FEDAVG,
-    "fedprox": fedprox.FEDPROX,
-    "fednova": fednova.FEDNOVA,
-    "scaffold": scaffold.SCAFFOLD,
-    "scaffold-warm": scaffold.SCAFFOLD_WARM,
-    "centralised": fedavg.CENTRALISED,
+    "fedavg": fedavg.FedAvg(),
+    "fedprox": fedprox.FedProx(),
+    "fednova": fednova.FedNova(),
+    "scaffold": scaffold.Scaffold(),
+    "scaffold-warm": scaffold.WarmScaffold(),
+    "centralised": fedavg.Centralised(),
 }

@@ -1,57 +1,44 @@
-"""What goes into an algorithm is read-only, and what comes out is checked."""
-
-import types
-from collections.abc import Mapping
+"""Refuses an algorithm that its settings or its plan do not cover."""
 
 import numpy as np
 
-from tffdp.algorithms.interface import Algorithm, Arrays, ClientUpdate
+from tffdp.algorithms import ALGORITHMS
+from tffdp.algorithms.settings import RoundSettings
 from tffdp.errors import UsageError
+from tffdp.privacy.plan import Plan
+from tffdp.privacy.samplers import sampler_of
 
 
-def read_only(array: np.ndarray) -> np.ndarray:
-    """A change in place would pass from one client to the next, and past the clip."""
-    view = array.view()
-    view.flags.writeable = False
-    return view
-
-
-def frozen(arrays: Arrays) -> Arrays:
-    return types.MappingProxyType({name: read_only(array) for name, array in arrays.items()})
-
-
-def client_result(algorithm: Algorithm, update: object, weights: np.ndarray) -> ClientUpdate:
-    if not isinstance(update, ClientUpdate):
-        raise UsageError(f"client_update must return a ClientUpdate, not {type(update).__name__}.")
-    state, unclipped = (
-        _arrays("A client's state", update.state),
-        _arrays("unclipped", update.unclipped),
-    )
-    if state and not algorithm.keeps_client_state:
-        raise UsageError("The algorithm returned a state, but lacks keeps_client_state=True.")
-    if unclipped and not algorithm.sends_unclipped:
-        raise UsageError("The algorithm returned unclipped arrays, but lacks sends_unclipped=True.")
-    return ClientUpdate(_vector("A client's delta", update.delta, weights), state, unclipped)
-
-
-def server_result(result: object, weights: np.ndarray) -> tuple[np.ndarray, Arrays]:
-    if not isinstance(result, tuple) or len(result) != 2:
-        raise UsageError("server_update must return a pair: the next weights, and a dict of state.")
-    return _vector("The next weights", result[0], weights), _arrays("The server's state", result[1])
-
-
-def _vector(what: str, vector: object, like: np.ndarray) -> np.ndarray:
-    """A shorter vector would be clipped and then broadcast, which would lengthen it."""
-    if not isinstance(vector, np.ndarray) or vector.shape != like.shape:
-        found = getattr(vector, "shape", type(vector).__name__)
-        raise UsageError(f"{what} must be one flat array of shape {like.shape}, not {found}.")
-    return vector.astype(np.float32, copy=False)
-
-
-def _arrays(what: str, arrays: object) -> Arrays:
-    """Only this form comes back from a checkpoint as it went in."""
-    if isinstance(arrays, Mapping) and all(str(name).isidentifier() for name in arrays):
-        checked = {name: np.asarray(array) for name, array in arrays.items()}
-        if all(array.dtype.kind in "biuf" for array in checked.values()):
-            return checked
-    raise UsageError(f"{what} must be a dict from names to arrays of numbers.")
+def check(plan: Plan, settings: RoundSettings, last_round: int) -> None:
+    name, traits = settings.algorithm_name, settings.traits
+    changed = settings.changed(type(settings)).difference(traits.own_settings)
+    for owner, other in ALGORITHMS.items():
+        for setting in changed.intersection(other.traits.own_settings):
+            raise UsageError(f"{setting} is for algorithm {owner}.")
+    lowest = [settings.in_round(int(np.argmin(each))) for each in settings.rate_schedules.values()]
+    for extreme in (settings, *lowest):
+        settings.implementation.check_settings(extreme)
+    if (warm_up := settings.warm_up_rounds(plan)) >= last_round:
+        raise UsageError(f"{name} spends its first {warm_up} rounds warming up. Give it more.")
+    if traits.is_own_code and plan.is_dp_sgd:
+        raise UsageError(
+            f"{name} may read a client's batches as they are, so only client-level privacy covers "
+            f"it. Leave unit {plan.unit} out."
+        )
+    if settings.weighting == "size" and not plan.is_dp_sgd and plan.clip != "none":
+        raise UsageError(
+            "Weighting by size would let a large client pass the clip. At client level it needs "
+            "noise 0 and clip none."
+        )
+    if not plan.protects_clients:
+        return
+    way_out = "Use unit example, or noise 0."
+    if traits.sends_unclipped:
+        raise UsageError(f"{name} is not covered: its clients send values past the clip. {way_out}")
+    if traits.pools_clients:
+        raise UsageError(f"Centralised training has no clients to protect. {way_out}")
+    if traits.keeps_client_state and not sampler_of(plan).covers_client_state:
+        raise UsageError(
+            f"{name} keeps a state on each client, which the accounting of sampler {plan.sampler} "
+            "does not cover. Leave sampler out."
+        )

@@ -4,16 +4,13 @@ Wang, Liu, Liang, Joshi and Poor 2020, "Tackling the Objective Inconsistency Pro
 Heterogeneous Federated Optimization".
 """
 
-from __future__ import annotations
-
+import dataclasses
 import math
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tffdp.algorithms import fedavg
-from tffdp.algorithms.client import step_count
-from tffdp.algorithms.interface import Algorithm
+from tffdp.algorithms.algorithm import STANDARD, Algorithm
 
 if TYPE_CHECKING:
     from tffdp.algorithms.round import Job
@@ -21,29 +18,23 @@ if TYPE_CHECKING:
 _NOMINAL_CLIENT_SIZE = 100
 
 
-def update_scales(job: Job, cohort: np.ndarray) -> np.ndarray:
-    """τ_eff / ‖aᵢ‖₁: the effective number of steps over each client's own."""
-    settings = job.settings
-    momentum = settings.client_momentum
-    own = _gradients_added(np.array([step_count(job, client) for client in cohort]), momentum)
-    if settings.effective_steps is not None:
-        return settings.effective_steps / own
-    if job.plan.unit != "client" or job.plan.clip == "none":
-        sizes = job.sizes[cohort] if settings.weighting == "size" else None
-        return np.average(own, weights=sizes) / own
-    # The cohort's sizes are private here, so a client of a public, nominal size stands for them.
-    nominal = settings.local_epochs * math.ceil(_NOMINAL_CLIENT_SIZE / settings.batch_size)
-    return _gradients_added(np.array(settings.local_steps or nominal), momentum) / own
+class FedNova(Algorithm):
+    traits = dataclasses.replace(STANDARD, own_settings=("effective_steps",))
+
+    def update_scales(self, job: "Job", cohort: np.ndarray) -> np.ndarray:
+        """τ_eff / ‖aᵢ‖₁: the effective number of steps over each client's own."""
+        settings, momentum = job.settings, job.settings.client_momentum
+        own = _gradients_added(np.array([job.steps(client) for client in cohort]), momentum)
+        if settings.effective_steps is not None:
+            return settings.effective_steps / own
+        if job.plan.is_dp_sgd or job.plan.clip == "none":
+            sizes = job.sizes[cohort] if settings.weighting == "size" else None
+            return np.average(own, weights=sizes) / own
+        # The cohort's sizes are private here, so a client of a public size stands for them.
+        nominal = settings.local_epochs * math.ceil(_NOMINAL_CLIENT_SIZE / settings.batch_size)
+        return _gradients_added(np.array(settings.local_steps or nominal), momentum) / own
 
 
 def _gradients_added(steps: np.ndarray, momentum: float) -> np.ndarray:
     """‖a‖₁: the total weight of the gradients in an update of so many steps."""
     return (steps - momentum * (1 - momentum**steps) / (1 - momentum)) / (1 - momentum)
-
-
-FEDNOVA = Algorithm(
-    fedavg.client_update,
-    fedavg.server_update,
-    own_settings=("effective_steps",),
-    update_scales=update_scales,
-)

@@ -3,38 +3,25 @@
 Li et al. 2020, "Federated Optimization in Heterogeneous Networks", Algorithm 2.
 """
 
-from __future__ import annotations
-
+import dataclasses
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from tffdp.algorithms import fedavg
-from tffdp.algorithms.interface import Algorithm, ClientUpdate
+from tffdp.algorithms.algorithm import STANDARD, Algorithm
+from tffdp.algorithms.client import Client
+from tffdp.algorithms.sgd import StepRule
 from tffdp.errors import UsageError
 
 if TYPE_CHECKING:
-    from tffdp.algorithms.client import Client
     from tffdp.algorithms.settings import RoundSettings
-    from tffdp.privacy.plan import Plan
 
 
-def client_update(client: Client, global_weights: np.ndarray) -> ClientUpdate:
-    def proximal_gradient(weights: np.ndarray) -> np.ndarray:
-        return client.settings.prox_mu * (weights - global_weights)
+class FedProx(Algorithm):
+    traits = dataclasses.replace(STANDARD, own_settings=("prox_mu",), defaults={"prox_mu": 0.01})
 
-    return ClientUpdate(fedavg.local_sgd(client, global_weights, proximal_gradient))
+    def step_rule(self, client: Client) -> StepRule:
+        """The proximal term's gradient, μ·(w − w⁰), is added to each batch's."""
+        return super().step_rule(client)._replace(pull=client.settings.prox_mu)
 
-
-def check(plan: Plan, settings: RoundSettings) -> None:
-    if settings.client_lr * settings.prox_mu >= 1:
-        raise UsageError("FedProx needs client_lr times prox_mu below 1, or its pull overshoots.")
-
-
-FEDPROX = Algorithm(
-    client_update,
-    fedavg.server_update,
-    own_settings=("prox_mu",),
-    defaults={"prox_mu": 0.01},
-    check=check,
-)
+    def check_settings(self, settings: "RoundSettings") -> None:
+        if settings.client_lr * settings.prox_mu >= 1:
+            raise UsageError("FedProx needs client_lr times prox_mu below 1, or it overshoots.")

@@ -9,24 +9,25 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tffdp import seeds, threads
-from tffdp.algorithms import checks
-from tffdp.algorithms.interface import Algorithm, Arrays, Server
-from tffdp.privacy import samplers
-from tffdp.privacy.mechanisms.interface import Mechanism, PrivacyState
+from tffdp.algorithms.algorithm import Algorithm
+from tffdp.algorithms.client import Work
+from tffdp.algorithms.server import Server
+from tffdp.algorithms.settings import RoundSettings
+from tffdp.algorithms.states import Arrays
+from tffdp.algorithms.sums import CohortSum, Metrics
+from tffdp.data import FederatedData
+from tffdp.privacy.mechanism import Mechanism, PrivacyState
+from tffdp.privacy.plan import Plan
 
-if TYPE_CHECKING:
-    from tffdp.algorithms.settings import RoundSettings
-    from tffdp.backends import Backend
-    from tffdp.backends.cohort import Metrics
-    from tffdp.data import FederatedData
+if TYPE_CHECKING:  # it loads Keras
     from tffdp.models.network import Network
-    from tffdp.privacy.plan import Plan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,22 +46,40 @@ class Job:
     @functools.cached_property
     def sizes(self) -> np.ndarray:
         """Each training client's size. At person level it counts persons, since rows are secret."""
-        if self.plan.unit == "person":
+        if self.plan.is_by_person:
             return np.broadcast_to(self.plan.client_sizes, self.plan.clients)
         return self.data.train.sizes
 
-    def in_round(self, round_: int) -> Job:
-        """With that round's learning rates, if they change."""
-        settings = self.settings.in_round(round_)
-        return self if settings is self.settings else dataclasses.replace(self, settings=settings)
+    def steps(self, client: int) -> int:
+        """A client's steps in a round. If the plan has them, they are the ones that it charges."""
+        planned, settings = self.plan.local_steps, self.settings
+        if planned is not None:
+            return planned[client] if isinstance(planned, tuple) else planned
+        batches = math.ceil(self.sizes[client] / settings.batch_size)
+        return settings.local_steps or settings.local_epochs * batches
+
+    def first_state(self) -> State:
+        return State(0, self.network.initial_weights, self.mechanism.start())
 
     def cohort(self, round_: int) -> np.ndarray:
         """The clients that are sampled and then report. Each drops out by a coin of its own."""
-        sampled = samplers.draw_cohort(self.plan, self.key, round_)
+        sampled = self.mechanism.sampler.cohort(self.key, round_)
         if not self.settings.client_dropout:
             return sampled
         coins = seeds.generator(self.key, seeds.Stream.DROPOUT, round_).random(self.plan.clients)
         return sampled[coins[sampled] >= self.settings.client_dropout]
+
+    def factors(self, round_: int, cohort: np.ndarray) -> np.ndarray:
+        """A row for each client: the algorithm's scale on its update, and its weight in the sum."""
+        factors, sizes = np.ones((len(cohort), 2), np.float32), self.sizes[cohort]
+        if len(cohort):
+            factors[:, 0] = self.algorithm.update_scales(self, cohort)
+            if self.settings.weighting == "size":
+                factors[:, 1] = sizes / sizes.sum() * self.plan.cohort_sizes[round_]
+        return factors
+
+    def work(self, round_: int, client: int) -> Work:
+        return Work(self, round_, client)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,28 +100,30 @@ class State:
 
 
 # An engine does a whole round: `federated_round` for one job, or TFF's own. A backend does only the
-# clients' part of `federated_round`.
-Engine = Callable[[State, float], tuple[State, "Metrics"]]
+# clients' part of `federated_round`, for a cohort.
+Engine = Callable[[State, float], tuple[State, Metrics]]
+Backend = Callable[[Job, State, np.ndarray], CohortSum]
 
 
 def federated_round(job: Job, state: State, noise_factor: float = 1.0) -> tuple[State, Metrics]:
     """The next state, and what the round measured. Only `react=` changes the noise factor."""
-    job, mechanism, t = job.in_round(state.round), job.mechanism, state.round
-    cohort = job.cohort(t)
+    mechanism, layout, t = job.mechanism, job.network.layout, state.round
+    if job.settings.rate_schedules:
+        job = dataclasses.replace(job, settings=job.settings.in_round(t))
     # The noise does not depend on the clients, so it is drawn while they train.
-    draws = threads.start(mechanism.draw_noise, job.key, t, len(state.weights), noise_factor)
+    draws = threads.start(mechanism.draw, job.key, t, noise_factor)
 
     # For each client: algorithm.client_update, and then mechanism.contribute, which clips.
-    summed = job.backend.sum_clients(job, state, cohort)
+    summed = job.backend(job, state, job.cohort(t))
     mean, privacy = mechanism.release(summed.contribution, draws.result(), state.privacy, t)
-    summed.metrics.of_mechanism = mechanism.log_columns(summed.contribution.survivors)
+    summed.metrics.of_mechanism = mechanism.noise.log_columns(summed.contribution.survivors)
     clients = state.clients | summed.client_states
+    after = dataclasses.replace(state, round=t + 1, privacy=privacy, clients=clients)
     if mean is None:  # a secure sum of too few clients: the server's optimizer waits too
-        waiting = dataclasses.replace(state, round=t + 1, privacy=privacy, clients=clients)
-        return waiting, summed.metrics
+        return after, summed.metrics
 
-    server = Server(t, state.weights, state.server, job.plan, job.settings, job.network.layout)
     # Under client-level privacy `unclipped` is empty: an algorithm that fills it is refused.
-    result = job.algorithm.server_update(server, mean, summed.unclipped)
-    weights, server_state = checks.server_result(result, state.weights)
-    return State(t + 1, weights, privacy, server_state, clients, state.average), summed.metrics
+    server = Server(job, state, summed.unclipped)
+    stepped = job.algorithm.server_update(server, layout.split(mean))
+    weights = layout.join_checked("What server_update returns", stepped)
+    return dataclasses.replace(after, weights=weights, server=server.kept()), summed.metrics

@@ -6,86 +6,61 @@ Algorithm 1 with option II. The warm start is from Noble, Bellet and Dieuleveut 
 follow from gradients that are already noised, so they cost no ε.
 """
 
-from __future__ import annotations
-
-import dataclasses
 import math
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tffdp.algorithms import fedavg
-from tffdp.algorithms.interface import Algorithm, Arrays, ClientUpdate, Server
+from tffdp.algorithms.algorithm import Algorithm, Traits
+from tffdp.algorithms.client import Client, Weights
+from tffdp.algorithms.server import Server
+from tffdp.algorithms.sgd import StepRule
 from tffdp.errors import UsageError
+from tffdp.models.layout import join
 
 if TYPE_CHECKING:
-    from tffdp.algorithms.client import Client
     from tffdp.algorithms.settings import RoundSettings
-    from tffdp.privacy.plan import Plan
 
 _WARM_UP_PARTICIPATIONS = 4
 
 
-def client_update(client: Client, global_weights: np.ndarray) -> ClientUpdate:
-    settings = client.settings
-    if _is_warming_up(client):  # all its gradients are taken at the global weights
-        gradients = sum(client.gradient(global_weights) for _ in range(client.steps))
-        gradients += client.steps * settings.weight_decay * global_weights
-        return update_after(client, -settings.client_lr * gradients)
-    drift = correction(client)
-    return update_after(client, fedavg.local_sgd(client, global_weights, lambda weights: drift))
-
-
-def correction(client: Client) -> np.ndarray:
-    """c − cᵢ, which is added to each gradient."""
-    zero = np.zeros(client.layout.size, np.float32)
-    if _is_warming_up(client):
-        return zero
-    return client.server_state.get("control", zero) - client.state.get("control", zero)
-
-
-def update_after(client: Client, delta: np.ndarray) -> ClientUpdate:
-    """The next control cᵢ⁺ is the mean of the client's gradients, before their correction."""
-    control = delta / (-client.steps * client.settings.client_lr) - correction(client)
-    change = control - client.state.get("control", 0)
-    return ClientUpdate(
-        delta,
-        state={"control": control},
-        unclipped={"control_change": client.share_of_population * change},
+class Scaffold(Algorithm):
+    traits = Traits(
+        defaults={"server_optimizer": "sgd"},
+        sends_unclipped=True,
+        keeps_client_state=True,
+        sends_local_sgd=True,
     )
 
+    def step_rule(self, client: Client) -> StepRule:
+        """c − cᵢ is added to each gradient. While warming up, a client only measures gradients."""
+        rule, zero = super().step_rule(client), np.zeros(client.layout.size, np.float32)
+        if client.round <= client.settings.warm_up_rounds(client.plan):
+            return rule._replace(drift=zero, stays_at_start=True)
+        drift = client.server_state.get("control", zero) - client.state.get("control", zero)
+        return rule._replace(drift=drift)
 
-def _is_warming_up(client: Client) -> bool:
-    return client.round < client.settings.warm_up_rounds(client.plan)
+    def client_update(self, client: Client) -> Weights:
+        """The next control cᵢ⁺ is the mean of the client's gradients, before their correction."""
+        update, rule = client.train(client.weights), self.step_rule(client)
+        control = join(update) / (-client.steps * rule.rate) - rule.drift
+        change = control - client.state.get("control", 0)
+        client.state["control"], client.unclipped["change"] = control, client.share * change
+        return update
+
+    def server_update(self, server: Server, mean: Weights) -> Weights:
+        if server.unclipped:  # unless nobody reported
+            server.state["control"] = server.state.get("control", 0) + server.unclipped["change"]
+        is_warming_up = server.round <= server.settings.warm_up_rounds(server.plan)
+        return server.weights if is_warming_up else server.step(mean)
+
+    def check_settings(self, settings: "RoundSettings") -> None:
+        if settings.client_momentum or not settings.client_lr:
+            raise UsageError("SCAFFOLD needs plain SGD: client_lr above 0, and no client_momentum.")
 
 
-def server_update(server: Server, mean: np.ndarray, unclipped: Arrays) -> tuple[np.ndarray, Arrays]:
-    zero = np.zeros_like(mean)
-    control = server.state.get("control", zero) + unclipped.get("control_change", zero)
-    if server.round < server.settings.warm_up_rounds(server.plan):
-        return server.weights, {"control": control}
-    weights, moments = fedavg.server_update(server, mean, {})
-    return weights, {**moments, "control": control}
+class WarmScaffold(Scaffold):
+    traits = Scaffold.traits
 
-
-def warm_up_rounds(plan: Plan) -> int:
-    return math.ceil(_WARM_UP_PARTICIPATIONS * plan.clients / plan.cohort_sizes[0])
-
-
-def check(plan: Plan, settings: RoundSettings) -> None:
-    if settings.client_momentum or not settings.client_lr:
-        raise UsageError(
-            "SCAFFOLD's controls assume plain SGD steps: it needs client_lr above 0 and no "
-            "client_momentum."
-        )
-
-
-SCAFFOLD = Algorithm(
-    client_update,
-    server_update,
-    keeps_client_state=True,
-    sends_unclipped=True,
-    defaults={"server_optimizer": "sgd"},
-    check=check,
-)
-SCAFFOLD_WARM = dataclasses.replace(SCAFFOLD, warm_up_rounds=warm_up_rounds)
+    def rounds_to_warm_up(self, clients: int, cohort: int) -> int:
+        return math.ceil(_WARM_UP_PARTICIPATIONS * clients / cohort)

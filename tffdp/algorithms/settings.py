@@ -1,36 +1,26 @@
 """The keywords of `train` that a round reads. The defaults are those of the recipe `thesis`."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from tffdp.algorithms import ALGORITHMS, Algorithm, own
-from tffdp.algorithms.own import Weights
-from tffdp.declarations import (
-    Overridable,
-    choice,
-    function_of,
-    positive,
-    setting,
-    share,
-    switch,
-    takes,
-    whole,
-)
+from tffdp import declarations
+from tffdp.algorithms import ALGORITHMS
+from tffdp.algorithms.algorithm import Algorithm, Traits
+from tffdp.algorithms.client import Weights
+from tffdp.declarations import Overridable, choice, function_of, positive, setting, takes
 from tffdp.errors import UsageError, one_of, real_number
 from tffdp.privacy.plan import Plan
 
-_count = whole(most=10**7)
+_count = declarations.whole(most=10**7)
 _at_least_zero = positive(zero=True)
 _below_one = positive(zero=True, below=1)
 _BY_ROUND = "In Python, also a list, or a function of the round, counted from 0."
 
 
-def learning_rate(name: str, value: object) -> object:
+def _rate(name: str, value: object) -> object:
     if isinstance(value, list | tuple | np.ndarray):
         return tuple(_at_least_zero(name, each) for each in value)
     if callable(value):
@@ -38,7 +28,7 @@ def learning_rate(name: str, value: object) -> object:
     return _at_least_zero(name, value)
 
 
-def rate_by_round(name: str, rate: Callable | Sequence[float], rounds: int) -> tuple[float, ...]:
+def _rate_by_round(name: str, rate: Callable | Sequence[float], rounds: int) -> tuple[float, ...]:
     if not callable(rate):
         if len(rate) != rounds:
             raise UsageError(f"{name} has {len(rate):,} values, for {rounds:,} rounds.")
@@ -53,14 +43,19 @@ def rate_by_round(name: str, rate: Callable | Sequence[float], rounds: int) -> t
 
 
 def _algorithm(name: str, value: object) -> object:
-    if isinstance(value, type) and issubclass(value, own.Algorithm):
+    if isinstance(value, type) and issubclass(value, Algorithm):
         raise UsageError(f"Give an instance as {name}, such as {value.__name__}(), not the class.")
-    if not isinstance(value, own.Algorithm):
+    if not isinstance(value, Algorithm):
         return one_of(name, value, ALGORITHMS)
+    kind = type(value)
+    if not getattr(value.traits, "is_own_code", False):  # its promises would be taken on trust
+        raise UsageError(f"{kind.__name__} sets traits, which only an algorithm with a name may.")
     function_of(1)("client_update", value.client_update)
     function_of(2)("server_update", value.server_update)
-    kind, base = type(value), own.Algorithm
-    if (kind.client_update, kind.server_update) == (base.client_update, base.server_update):
+    if (kind.client_update, kind.server_update) == (
+        Algorithm.client_update,
+        Algorithm.server_update,
+    ):
         raise UsageError(f"{kind.__name__} must define client_update, server_update or both.")
     return value
 
@@ -75,9 +70,7 @@ class ClientSettings(Overridable):
     )
     local_steps: int | None = setting("A client's steps in a round, instead of epochs.", _count)
     client_lr: float = setting(
-        f"The clients' learning rate (default 0.01). {_BY_ROUND}",
-        learning_rate,
-        default=0.01,
+        f"The clients' learning rate (default 0.01). {_BY_ROUND}", _rate, default=0.01
     )
     client_momentum: float = setting(
         "The clients' momentum, which restarts in each round (default 0).", _below_one, default=0.0
@@ -110,7 +103,7 @@ class ServerSettings(Overridable):
     )
     server_lr: float = setting(
         f"The server's learning rate (default 1; 0.01 for adam). {_BY_ROUND}",
-        learning_rate,
+        _rate,
         default=1.0,
     )
     server_momentum: float = setting(
@@ -118,7 +111,7 @@ class ServerSettings(Overridable):
     )
     server_decay: float = setting(
         "The share by which the server's rate falls, linearly, over the plan (default 0).",
-        share,
+        declarations.share,
         default=0.0,
     )
     server_step: Callable[[Weights, Weights, int], Weights] | None = setting(
@@ -126,7 +119,7 @@ class ServerSettings(Overridable):
         function_of(3),
     )
     diagnostics: bool = setting(
-        "Log figures of the raw updates, which are not private.", switch, default=False
+        "Log figures of the raw updates, which are not private.", declarations.switch, default=False
     )
 
     def server_rate(self, plan: Plan, round_: int) -> float:
@@ -137,7 +130,7 @@ class ServerSettings(Overridable):
 class RoundSettings(ServerSettings, ClientSettings):
     """All that a round reads, beside the plan."""
 
-    algorithm: str | own.Algorithm = setting(
+    algorithm: str | Algorithm = setting(
         f"One of {', '.join(ALGORITHMS)} (default fedavg). In Python, also a tffdp.Algorithm.",
         _algorithm,
         default="fedavg",
@@ -151,11 +144,25 @@ class RoundSettings(ServerSettings, ClientSettings):
     # The learning rates that change by round. Their own fields then hold the largest value.
     rate_schedules: Mapping[str, tuple[float, ...]] = dataclasses.field(default_factory=dict)
 
+    def with_algorithm_defaults(self) -> Self:
+        """Fills in what the algorithm and the server's optimizer imply."""
+        settings = self.with_defaults(**self.traits.defaults)
+        if "server_momentum" in self.given:
+            settings = settings.with_defaults(server_optimizer="momentum")
+        if settings.server_optimizer == "sgd":
+            if "server_momentum" in self.given and self.server_momentum:
+                raise UsageError("Server optimizer sgd has no momentum. Leave server_momentum out.")
+            return settings.with_defaults(server_momentum=0.0)
+        is_adam = (
+            settings.server_optimizer == "adam"
+        )  # its steps are about server_lr in each weight
+        return settings.with_defaults(server_lr=0.01) if is_adam else settings
+
     def with_rate_schedules(self, rounds: int) -> Self:
         """Evaluates each rate that is a function or a list. A function is called only here."""
         given = {name: getattr(self, name) for name in ("client_lr", "server_lr")}
         schedules = {
-            name: rate_by_round(name, rate, rounds)
+            name: _rate_by_round(name, rate, rounds)
             for name, rate in given.items()
             if not isinstance(rate, float)
         }
@@ -170,17 +177,15 @@ class RoundSettings(ServerSettings, ClientSettings):
     @property
     def implementation(self) -> Algorithm:
         """The algorithm that `algorithm` stands for."""
-        if isinstance(self.algorithm, str):
-            return ALGORITHMS[self.algorithm]
-        return own.for_the_core(self.algorithm)
+        return ALGORITHMS[self.algorithm] if isinstance(self.algorithm, str) else self.algorithm
 
     @property
-    def traits(self) -> Algorithm:
-        return self.implementation
+    def traits(self) -> Traits:
+        return self.implementation.traits
 
     @property
     def algorithm_name(self) -> str:
-        return self.algorithm if isinstance(self.algorithm, str) else type(self.algorithm).__name__
+        return type(self.algorithm).__name__ if self.traits.is_own_code else str(self.algorithm)
 
     def warm_up_rounds(self, plan: Plan) -> int:
-        return self.implementation.warm_up_rounds(plan)
+        return self.implementation.rounds_to_warm_up(plan.clients, plan.cohort_sizes[0])

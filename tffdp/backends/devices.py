@@ -7,7 +7,6 @@ affect a client's rounding, which must not depend on another client's data. The 
 
 import functools
 import math
-from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -50,37 +49,26 @@ def holds(device: str, features: np.ndarray) -> bool:
 def clients_that_fit(network: Network, rows: int, is_dp_sgd: bool) -> int:
     """How many can train at once on batches of so many rows, in half of the device's memory."""
     size = network.layout.size
-    for_a_row = _COPIES_OF_ACTIVATIONS * _cost(network.model).activations
-    if is_dp_sgd:
-        for_a_row += 2 * size
+    for_a_row = _COPIES_OF_ACTIVATIONS * _activations(network.model) + (
+        2 * size if is_dp_sgd else 0
+    )
     return _memory(network.device) // 2 // (4 * (_COPIES_OF_WEIGHTS * size + rows * for_a_row))
 
 
-@functools.cache
 def _memory(device: str) -> int:
     """A power of two, so that the groups stay the same when a run resumes with a little less."""
     return _CPU_BYTES if device == "cpu" else 2 ** int(math.log2(framework().gpu_bytes()))
 
 
-class _Cost(NamedTuple):
-    """Rough figures for one example's forward pass."""
-
-    multiplications: int  # by trainable weights
-    activations: int
-
-
 @functools.lru_cache(maxsize=1)
-def _cost(model: keras.Model) -> _Cost:
-    multiplications = activations = 0
+def _activations(model: keras.Model) -> int:
+    """Roughly how many numbers go into and out of the layers with weights, for one example."""
+    total = 0
     for layer in model._flatten_layers():
         shapes = list((layer._build_shapes_dict or {}).values())
-        if isinstance(layer, keras.Model) or not (layer.weights and shapes):
-            continue
-        shape = [length for length in keras.tree.flatten(shapes[:1]) if length] or [1]
-        is_lookup = isinstance(layer, keras.layers.Embedding)
-        positions = math.prod(shape if is_lookup else shape[:-1])
-        width = max((tuple(each.shape) or (1,))[-1] for each in layer.weights)
-        activations += math.prod(shape) + positions * width
-        weights = sum(math.prod(each.shape) for each in layer.trainable_weights)
-        multiplications += positions * (width if is_lookup else weights)
-    return _Cost(multiplications, activations)
+        if layer.weights and shapes and not isinstance(layer, keras.Model):
+            shape = [length for length in keras.tree.flatten(shapes[:1]) if length]
+            positions = shape if isinstance(layer, keras.layers.Embedding) else shape[:-1]
+            width = max((1, *each.shape)[-1] for each in layer.weights)
+            total += math.prod(shape) + math.prod(positions) * width
+    return total

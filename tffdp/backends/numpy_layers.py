@@ -11,9 +11,10 @@ from keras import layers
 from scipy import special
 
 Array = np.ndarray
+Random = np.random.Generator | None  # with None, dropout is off
 Preprocessing = Callable[[Array, int], Array]  # takes the inputs of so many clients of one size
 Backward = Callable[[Array], Array]  # from the gradient at a layer's output to that at its input
-Operation = Callable[[Array, np.random.Generator | None], tuple[Array, Backward]]
+Operation = Callable[[Array, Random], tuple[Array, Backward]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Activation:
     apply: Callable[[Array], Array]  # in place
     slope: Callable[[Array], Array | int]  # in terms of the output
 
-    def __call__(self, x: Array, random: np.random.Generator | None) -> tuple[Array, Backward]:
+    def __call__(self, x: Array, random: Random) -> tuple[Array, Backward]:
         y = self.apply(x)
         return y, lambda g: g * self.slope(y)
 
@@ -40,8 +41,9 @@ def preprocessing(layer: keras.Layer) -> Preprocessing | None:
     if kind is layers.Reshape or kind is layers.Flatten:
         shape = layer.output.shape[1:]
         return lambda x, _: x.reshape(len(x), *shape)
-    if kind is layers.Rescaling and np.ndim(layer.scale) == np.ndim(layer.offset) == 0:
-        return lambda x, _: np.add(np.multiply(x, layer.scale, out=x), layer.offset, out=x)
+    if kind is layers.Rescaling:
+        factor, offset = np.float32(layer.scale), np.float32(layer.offset)
+        return lambda x, _: np.add(np.multiply(x, factor, out=x), offset, out=x)
     if kind is layers.UnitNormalization and layer.axis == -1:
         return lambda x, _: x / np.maximum(np.sqrt(np.vecdot(x, x)), 1e-12)[..., None]
     if kind is layers.Normalization and not layer.invert:
@@ -104,11 +106,11 @@ def rows_under(layer: keras.Layer, x: Array) -> tuple[Array, Backward]:
     return windows.copy().view(np.float32), backward
 
 
-def _flatten(x: Array, random: np.random.Generator | None) -> tuple[Array, Backward]:
+def _flatten(x: Array, random: Random) -> tuple[Array, Backward]:
     return x.reshape(len(x), np.prod(x.shape[1:])), lambda g: g.reshape(x.shape)
 
 
-def _dropout(x: Array, rate: float, random: np.random.Generator | None) -> tuple[Array, Backward]:
+def _dropout(x: Array, rate: float, random: Random) -> tuple[Array, Backward]:
     if random is None:
         return x, lambda g: g
     mask = (random.random(x.shape, np.float32) >= rate) * np.float32(1 / (1 - rate))

@@ -12,13 +12,15 @@ import numpy as np
 from scipy import special
 
 from tffdp.backends import numpy_layers
-from tffdp.backends.numpy_layers import ACTIVATIONS, Array, Backward, Preprocessing
+from tffdp.backends.numpy_layers import ACTIVATIONS, Array, Backward, Preprocessing, Random
 from tffdp.models.building import layers_in_line
 from tffdp.models.layout import Tally
 from tffdp.models.network import Network
 from tffdp.models.tasks.objective import Objective
-from tffdp.privacy.clipping import clip_factors, squared_norms
+from tffdp.privacy.clipping import Clipper, squared_norms
+from tffdp.privacy.plan import Plan
 
+_SMALL_CNN = 50_000  # weights
 _MOST_FLOATS_AT_ONCE = 2**21  # of a convolution's patches, which should stay in the cache
 
 
@@ -29,6 +31,10 @@ class Stage:
     layer: keras.Layer
     activation: numpy_layers.Activation
     then: list[numpy_layers.Operation]
+
+    @property
+    def is_dense(self) -> bool:
+        return type(self.layer) is keras.layers.Dense
 
 
 def stages_of(model: keras.Model) -> tuple[list[Preprocessing], list[Stage]] | None:
@@ -54,9 +60,14 @@ def stages_of(model: keras.Model) -> tuple[list[Preprocessing], list[Stage]] | N
     return (fixed, stages) if is_whole and stages[-1].layer is layers[-1] else None
 
 
-def is_dense(model: keras.Model) -> bool:
-    trained = (layer for layer in layers_in_line(model) if layer.trainable_variables)
-    return all(type(layer) is keras.layers.Dense for layer in trained)
+def gains(model: keras.Model, objective: Objective, task: str, plan: Plan) -> bool:
+    """NumPy beats TensorFlow on dense layers, on small CNNs, and under DP-SGD on any CNN."""
+    is_plain = objective.loss is None and objective.class_weights is None
+    if not (is_plain and task == "classification" and (parts := stages_of(model))):
+        return False
+    is_small = sum(np.prod(each.shape) for each in model.trainable_variables) <= _SMALL_CNN
+    is_by_example = plan.is_dp_sgd and not plan.is_by_person
+    return is_by_example or is_small or all(stage.is_dense for stage in parts[1])
 
 
 def _is_plain(layer: keras.Layer) -> bool:
@@ -96,9 +107,9 @@ class NumpyNetwork(Network):
         patches = [
             np.prod(stage.layer.output.shape[1:3]) * np.prod(stage.layer.kernel.shape[:-1])
             for stage in self.stages
-            if type(stage.layer) is keras.layers.Conv2D
+            if not stage.is_dense
         ]
-        self.is_dense = is_dense(model)
+        self.is_dense = not patches
         self._piece = max(_MOST_FLOATS_AT_ONCE // max(patches, default=1), 1)
 
     def prepare(self, x: Array, clients: int = 1) -> Array:
@@ -115,16 +126,12 @@ class NumpyNetwork(Network):
             output = special.softmax(logits, axis=1)[:, -output.shape[1] :]
         return [output, logits, losses, np.ones(len(y), bool)]
 
-    def gradient(
-        self, weights: Array, x: Array, y: Array, random: np.random.Generator | None
-    ) -> tuple[Array, Tally]:
+    def gradient(self, weights: Array, x: Array, y: Array, random: Random) -> tuple[Array, Tally]:
         inputs, errors, losses, hits = self._backward(weights, x, y, random, 1 / len(y))
-        return self.outer_products(inputs, errors), Tally(
-            float(losses.sum()), float(hits.sum()), len(y)
-        )
+        return self.outer_products(inputs, errors), _tally(losses, hits)
 
     def clipped_gradient_sum(
-        self, weights: Array, x: Array, y: Array, random: np.random.Generator, clip: float
+        self, weights: Array, x: Array, y: Array, random: Random, clipper: Clipper, clip: float
     ) -> tuple[Array, Tally]:
         if not len(y):
             return np.zeros_like(weights), Tally()
@@ -135,13 +142,14 @@ class NumpyNetwork(Network):
             [np.concatenate(side) if len(side) > 1 else side[0] for side in zip(*pair, strict=True)]
             for pair in zip(*pieces, strict=True)
         ]
-        norms = np.sqrt(np.float32(sum(squared_norms(u) * squared_norms(v) for u, v in pairs)))
-        finite = np.isfinite(norms)
-        if not finite.all():
-            pairs = [[u[finite], v[finite]] for u, v in pairs]
-        factors, total = clip_factors(norms[finite], clip)[:, None], np.empty_like(weights)
-        for (u, v), part in zip(pairs, self.layout.split(total), strict=True):
-            u, v = (u * factors, v) if u.size < v.size else (u, v * factors)
+        factors, norms = clipper.factors(
+            [squared_norms(u) * squared_norms(v) for u, v in pairs], clip
+        )
+        kept = slice(None) if np.isfinite(norms).all() else np.isfinite(norms)
+        total = np.empty_like(weights)
+        for (u, v), factor, part in zip(pairs, factors, self.layout.split(total), strict=True):
+            u, v, factor = u[kept], v[kept], factor[kept, None]
+            u, v = (u * factor, v) if u.size < v.size else (u, v * factor)
             np.matmul(u.T, v, out=part.reshape(u.shape[1], v.shape[1]))
         return total, Tally(*np.sum(tallies, axis=0))
 
@@ -166,7 +174,7 @@ class NumpyNetwork(Network):
         return [slice(start, start + step) for start in range(0, examples, step)]
 
     def _per_example(
-        self, weights: Array, x: Array, y: Array, random: np.random.Generator
+        self, weights: Array, x: Array, y: Array, random: Random
     ) -> tuple[list[tuple[Array, Array]], Tally]:
         inputs, errors, losses, hits = self._backward(weights, x, y, random, 1)
         ones, pairs = np.ones((len(y), 1), np.float32), []
@@ -179,10 +187,10 @@ class NumpyNetwork(Network):
                     (ones, (a.mT @ g).reshape(len(y), -1)),
                     (ones, np.ones(g.shape[1], np.float32) @ g),
                 ]
-        return pairs, Tally(float(losses.sum()), float(hits.sum()), len(y))
+        return pairs, _tally(losses, hits)
 
     def _forward(
-        self, matrices: list[tuple[Array, Array]], x: Array, random: np.random.Generator | None
+        self, matrices: list[tuple[Array, Array]], x: Array, random: Random
     ) -> tuple[Array, list[tuple[Array, Backward, list[Backward]]]]:
         """The output and, for each stage, its A and the ways back before and after its product."""
         tape = []
@@ -202,7 +210,7 @@ class NumpyNetwork(Network):
         weights: Array,
         x: Array,
         y: Array,
-        random: np.random.Generator | None,
+        random: Random,
         scale: float,
     ) -> tuple[list[Array], list[Array], Array, Array]:
         """Each stage's A, its G times `scale`, and each example's loss and whether it was right."""
@@ -233,6 +241,10 @@ def loss_gradient(output: Array, y: Array) -> tuple[Array, Array, Array]:
     losses = np.log(total[..., 0, :]) - logits.sum(axis=-2, where=is_label)
     gradient = np.ascontiguousarray(error[..., -output.shape[-1] :, :].mT)
     return gradient, losses, logits.argmax(axis=-2) == y
+
+
+def _tally(losses: Array, hits: Array) -> Tally:
+    return Tally(float(losses.sum()), float(hits.sum()), len(hits))
 
 
 def _product(a: Array, matrix: Array) -> Array:

@@ -1,42 +1,93 @@
-"""The specification: one client after another, for any model and algorithm."""
+"""The specification: one client after another and one step after another, for any job."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
-from tffdp.algorithms import checks
-from tffdp.algorithms.client import Client
-from tffdp.algorithms.interface import ClientUpdate
+from tffdp.algorithms import states
+from tffdp.algorithms.client import Client, LocalSgd, Work
 from tffdp.algorithms.round import Job, State
-from tffdp.backends.cohort import CohortSum, contribute, scales_and_weights
-from tffdp.models.network import Network
-from tffdp.training.experiment import Experiment
+from tffdp.algorithms.sgd import StepRule
+from tffdp.algorithms.sums import CohortSum, Metrics
+from tffdp.errors import UsageError
+from tffdp.models.layout import Tally
+from tffdp.privacy.clipping import norms_of
+from tffdp.privacy.mechanism import Senders
+
+_MOST_STATE_BYTES = 4 * 2**30  # of all clients together
 
 
-def supports(network: Network, experiment: Experiment) -> bool:
+def supports(job: Job) -> bool:
     return True
 
 
 def sum_clients(job: Job, state: State, cohort: np.ndarray) -> CohortSum:
-    summed = CohortSum.empty(job)
-    for index, factors in zip(cohort, scales_and_weights(job, state, cohort), strict=True):
-        summed.add(one_client(job, state, index, factors))
-    return summed
+    pairs = zip(cohort, job.factors(state.round, cohort), strict=True)
+    return CohortSum.of(one_client(job, state, *pair, local_sgd) for pair in pairs)
 
 
-def one_client(job: Job, state: State, index: int, factors: np.ndarray) -> CohortSum:
-    client = Client(job, state, index)
-    with np.errstate(all="ignore"):  # an update that overflows is caught by its norm
-        update = job.algorithm.client_update(client, checks.read_only(state.weights))
-        update = checks.client_result(job.algorithm, update, state.weights)
-        return contribution_of(job, state, client, update, factors)
+def local_sgd(work: Work, rule: StepRule, start: np.ndarray) -> np.ndarray:
+    """Δ = θ − θ⁰ after a step on each of the client's batches."""
+    weights, velocity = [start.copy()], [0.0]
+    for rows in work.batches:
+        gradient = work.gradient(*rule.point([start], weights), rows)
+        weights, velocity = rule.step([start], weights, velocity, [gradient], [rule.drift])
+    return np.subtract(weights[0], start, out=weights[0])
 
 
-def contribution_of(
-    job: Job, state: State, client: Client, update: ClientUpdate, factors: np.ndarray
+@np.errstate(all="ignore")  # an update that overflows is caught by its norm
+def one_client(
+    job: Job, state: State, index: int, factors: np.ndarray, local_sgd: LocalSgd
 ) -> CohortSum:
-    alone = np.array([client.index])
-    summed = contribute(job, state, alone, update.delta[None], factors[None], [client.tally])
+    """Runs the algorithm's step, in which `client.train` is this `local_sgd`."""
+    work, traits = job.work(state.round, index), job.algorithm.traits
+    client = Client(work, state, local_sgd)
+    update = job.algorithm.client_update(client)
+    delta = job.network.layout.join_checked("What client_update returns", update)
+    kept = states.packed(client.state)
+    if sum(array.nbytes for array in kept.values()) * job.plan.clients > _MOST_STATE_BYTES:
+        raise UsageError("The clients' states would take over 4 GiB together. Keep less in them.")
+    if (kept and not traits.keeps_client_state) or (
+        client.unclipped and not traits.sends_unclipped
+    ):
+        raise UsageError(
+            "The algorithm fills client.state or client.unclipped, against its traits."
+        )
+    summed = contribute(job, state, np.array([index]), delta[None], factors[None], [work.tally])
     if not summed.metrics.had_nonfinite_update:
-        if job.algorithm.keeps_client_state:  # an empty state replaces the last one too
-            summed.client_states = {client.index: update.state}
-        summed.unclipped = dict(update.unclipped)
+        summed.unclipped = client.unclipped
+        if traits.keeps_client_state:  # an empty state replaces the last one too
+            summed.client_states = {work.index: kept}
     return summed
+
+
+def contribute(
+    job: Job,
+    state: State,
+    clients: np.ndarray,
+    deltas: np.ndarray,
+    factors: np.ndarray,
+    tallies: Sequence[Tally],
+) -> CohortSum:
+    """The arrays have a row for each client. The mechanism acts last, so nothing undoes it."""
+    updates, layout = _times(deltas, factors[:, :1]), job.network.layout
+    if transform := job.settings.transform_update:
+        results = [transform(layout.split(update.copy())) for update in updates]
+        updates = np.stack(
+            [layout.join_checked("What transform_update returns", r) for r in results]
+        )
+    updates, senders = _times(updates, factors[:, 1:]), Senders(job.key, state.round, clients)
+    contribution, norms = job.mechanism.contribute(updates, state.privacy, senders)
+
+    is_finite = np.isfinite(norms)
+    metrics = Metrics(Tally(*np.array(tallies)[is_finite].sum(axis=0)), not is_finite.all())
+    if job.settings.diagnostics:
+        metrics.cohort = len(deltas)
+        metrics.clipped = int(np.sum(norms[is_finite] > state.privacy.clip))
+        metrics.raw_total = deltas[is_finite].sum(axis=0, dtype=float)
+        metrics.raw_norms = norms_of(deltas[is_finite]).tolist()
+    return CohortSum(contribution, metrics)
+
+
+def _times(updates: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    return updates if (factors == 1).all() else updates * factors  # usually, it saves a copy

@@ -6,49 +6,28 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tffdp import threads
+from tffdp.algorithms.client import LocalSgd
 from tffdp.algorithms.round import Job, State
-from tffdp.backends import numpy_network, reference
-from tffdp.backends.cohort import CohortSum, scales_and_weights
-from tffdp.models.network import Network
-from tffdp.training.experiment import Experiment
+from tffdp.algorithms.sums import CohortSum
+from tffdp.backends import reference
+from tffdp.backends.numpy_network import NumpyNetwork
 
 _LEAST_WEIGHTS_FOR_THREADS = 20_000  # of a dense model in NumPy: with fewer, its steps only queue
-_MOST_WEIGHTS_OF_A_SMALL_CNN = 50_000
+
+supports = reference.supports
 
 
-def supports_in_numpy(network: Network, experiment: Experiment) -> bool:
-    """Its convolutions beat TensorFlow's in small models, and under DP-SGD in any."""
-    objective = network.objective
-    is_cross_entropy = objective.loss is None and objective.class_weights is None
-    if not (experiment.data.task == "classification" and is_cross_entropy):
-        return False
-    is_small = network.layout.size <= _MOST_WEIGHTS_OF_A_SMALL_CNN
-    return numpy_network.stages_of(network.model) is not None and (
-        experiment.plan.unit == "example" or is_small or numpy_network.is_dense(network.model)
-    )
-
-
-def sum_clients(job: Job, state: State, cohort: np.ndarray) -> CohortSum:
-    network = job.network
-    is_dense = isinstance(network, numpy_network.NumpyNetwork) and network.is_dense
-    is_light = is_dense and network.layout.size < _LEAST_WEIGHTS_FOR_THREADS
-    return sum_each(job, state, cohort, reference.one_client, parallel=not is_light)
-
-
-def sum_each(
-    job: Job,
-    state: State,
-    cohort: np.ndarray,
-    one_client: Callable[[Job, State, int, np.ndarray], CohortSum],
-    *,
-    parallel: bool = True,
+def sum_clients(
+    job: Job, state: State, cohort: np.ndarray, local_sgd: LocalSgd = reference.local_sgd
 ) -> CohortSum:
-    factors = scales_and_weights(job, state, cohort)
+    factors = job.factors(state.round, cohort)
     tasks = [
-        functools.partial(one_client, job, state, cohort[place], factors[place])
-        for place in largest_first(job, cohort)
+        functools.partial(reference.one_client, job, state, cohort[at], factors[at], local_sgd)
+        for at in largest_first(job, cohort)
     ]
-    return sum_of(job, state, tasks, parallel=parallel)
+    is_dense = isinstance(job.network, NumpyNetwork) and job.network.is_dense
+    is_light = is_dense and len(state.weights) < _LEAST_WEIGHTS_FOR_THREADS
+    return sum_of(job, state, tasks, parallel=not is_light)
 
 
 def largest_first(job: Job, cohort: np.ndarray) -> np.ndarray:
@@ -61,9 +40,6 @@ def sum_of(
 ) -> CohortSum:
     # The planned cohort sets the threads, and not the real one: they affect a product's rounding.
     planned = job.plan.cohort_sizes[state.round]
-    # A user's function may not be safe to call from two threads.
-    parallel &= job.settings.transform_update is None and isinstance(job.settings.algorithm, str)
-    summed = CohortSum.empty(job)
-    for part in threads.in_order(tasks, width=planned, parallel=parallel):
-        summed.add(part)
-    return summed
+    # A user's code may not be safe to call from two threads.
+    parallel &= not (job.settings.transform_update or job.algorithm.traits.is_own_code)
+    return CohortSum.of(threads.in_order(tasks, width=planned, parallel=parallel))

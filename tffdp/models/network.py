@@ -16,7 +16,7 @@ from keras import ops
 from tffdp.models.frameworks import Tensor, Tensors, framework
 from tffdp.models.layout import Layout, Tally, join
 from tffdp.models.tasks.objective import Objective
-from tffdp.privacy.clipping import LEAST_SQUARE
+from tffdp.privacy.clipping import Clipper
 from tffdp.runs.identity import architecture
 
 _MOST_FLOATS_AT_ONCE = 2**22  # of per-example gradients
@@ -77,6 +77,7 @@ class Network:
         x: np.ndarray,
         y: np.ndarray,
         random: np.random.Generator,
+        clipper: Clipper,
         clip: float,
     ) -> tuple[np.ndarray, Tally]:
         """The sum of each example's gradient, clipped. One that is not finite counts as zero."""
@@ -87,7 +88,7 @@ class Network:
             rows = real
             if not framework().has_dynamic_shapes:  # then each size is compiled anew
                 rows = np.resize(real, min(next_power_of_two(len(real)), step))
-            clipped, sums = self.compiled(_clipped_sum)(
+            clipped, sums = self.compiled(_clipped_sum, clipper)(
                 weights=weights,
                 x=x[rows],
                 y=y[rows],
@@ -137,7 +138,14 @@ class Network:
         return framework().gradient(objective, weights)
 
     def clipped_sum(
-        self, weights: Tensors, x: Tensor, y: Tensor, seeds: Tensor, is_real: Tensor, clip: Tensor
+        self,
+        weights: Tensors,
+        x: Tensor,
+        y: Tensor,
+        seeds: Tensor,
+        is_real: Tensor,
+        clipper: Clipper,
+        clip: Tensor,
     ) -> tuple[Tensors, Tensor]:
         """The sum of the real examples' clipped gradients, and the sums of a `Tally`."""
 
@@ -146,7 +154,9 @@ class Network:
             return self.batch_gradient(weights, x[None], y[None], seed, is_weighted=False)
 
         gradients, sums = framework().for_each(alone, x, y, seeds)
-        total, _ = sum_of_clipped(gradients, clip, is_real, self.objective.example_weights(y))
+        total, _ = sum_of_clipped(
+            gradients, clipper, clip, is_real, self.objective.example_weights(y)
+        )
         return total, ops.sum(ops.where(is_real[:, None], sums, 0.0), axis=0)
 
     def split(self, flat: Tensor) -> Tensors:
@@ -156,18 +166,21 @@ class Network:
 
 
 def sum_of_clipped(
-    parts: Tensors, clip: Tensor, is_real: Tensor, weights: Tensor = 1.0
+    parts: Tensors, clipper: Clipper, clip: Tensor, is_real: Tensor, weights: Tensor = 1.0
 ) -> tuple[Tensors, Tensor]:
     """`clipping.clipped_sum` for tensors with a row for each example or client, and their norms.
 
     It has no matrix product, which a GPU might round to TF32.
     """
     rows = [ops.reshape(part, (-1, int(np.prod(part.shape[1:])))) for part in parts]
-    squares = [ops.sum(ops.square(each), axis=1) + LEAST_SQUARE * each.shape[1] for each in rows]
-    norms = ops.sqrt(sum(squares))
+    factors, norms = clipper.factors(
+        [ops.sum(ops.square(each), axis=1) for each in rows], clip, ops
+    )
     is_kept = ops.logical_and(is_real, ops.isfinite(norms))[:, None]
-    factors = (ops.minimum(1.0, clip / norms) * weights)[:, None]
-    totals = [ops.sum(ops.where(is_kept, each * factors, 0.0), axis=0) for each in rows]
+    scaled = (
+        each * (factor * weights)[:, None] for each, factor in zip(rows, factors, strict=True)
+    )
+    totals = [ops.sum(ops.where(is_kept, each, 0.0), axis=0) for each in scaled]
     return [ops.reshape(a, part.shape[1:]) for a, part in zip(totals, parts, strict=True)], norms
 
 
@@ -206,6 +219,6 @@ def _gradient(
     return [join_tensors(gradients), sums]
 
 
-def _clipped_sum(network: Network, weights: Tensor, **batch: Tensor) -> Tensors:
-    total, sums = network.clipped_sum(network.split(weights), **batch)
+def _clipped_sum(network: Network, clipper: Clipper, weights: Tensor, **batch: Tensor) -> Tensors:
+    total, sums = network.clipped_sum(network.split(weights), clipper=clipper, **batch)
     return [join_tensors(total), sums]

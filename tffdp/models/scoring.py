@@ -7,8 +7,7 @@ import numpy as np
 from keras import ops
 
 from tffdp import threads
-from tffdp.algorithms.round import Job
-from tffdp.backends.cohort import Metrics
+from tffdp.algorithms.round import Job, Metrics
 from tffdp.data import Clients, FederatedData
 from tffdp.models.network import Network
 
@@ -47,7 +46,7 @@ def score(
 def of_updates(job: Job, metrics: Metrics, seconds: float) -> dict[str, float]:
     """Diagnostics of the round's raw updates."""
     size = job.network.layout.size
-    vectors_each_way = 2 if job.algorithm.sends_unclipped else 1
+    vectors_each_way = 2 if job.algorithm.traits.sends_unclipped else 1
     figures = {
         "cohort": metrics.cohort,
         "seconds": seconds,

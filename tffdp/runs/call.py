@@ -82,7 +82,7 @@ def _command(experiment: Experiment, given: Keywords, *, has_plan: bool) -> str:
 
     options = dict(data.options)
     is_pooled_by_hand = options.pop("pooled", False) != (
-        experiment.settings.implementation.pools_clients
+        experiment.settings.traits.pools_clients
     )
     has_other_split = options.pop("unit", plan.unit) != plan.unit
     has_other_split |= is_pooled_by_hand or FIRST_SPLIT_CONDITION in data.conditions

@@ -39,7 +39,7 @@ _REPLACES = {
     "trust": ("sampler", "noise_ratio", "bits", "min_survivors", "dimension"),
     "mechanism": ("sampler", "bands"),
     "clip": ("count_noise",),
-    "algorithm": tuple(name for each in ALGORITHMS.values() for name in each.own_settings),
+    "algorithm": tuple(name for each in ALGORITHMS.values() for name in each.traits.own_settings),
     "local_epochs": ("local_steps",),
     "local_steps": ("local_epochs",),
     "server_optimizer": ("server_momentum",),
@@ -143,7 +143,7 @@ def _names(source: object, name: str) -> bool:
 def _was_pooled_by_hand(run: Run) -> bool:
     algorithm = ALGORITHMS.get(run.record["algorithm"])
     is_pooled = run.record["data_options"].get("pooled", False)
-    return is_pooled and not (algorithm and algorithm.pools_clients)
+    return is_pooled and not (algorithm and algorithm.traits.pools_clients)
 
 
 def _own_data(run: Run, source: object, changed: Keywords) -> FederatedData | None:

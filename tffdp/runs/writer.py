@@ -222,7 +222,8 @@ def state_from(arrays: Mapping[str, np.ndarray]) -> State:
     clients: dict[int, dict[str, np.ndarray]] = {}
     for key, array in arrays.items():
         if key in _BARE_SERVER_KEYS or key.startswith("server."):
-            server[key.removeprefix("server.")] = array
+            name = key.removeprefix("server.").removeprefix("optimizer_")
+            server["own_control" if name == "control" else name] = array
         elif of_client := re.fullmatch(r"(.+)_(\d+)", key):
             clients.setdefault(int(of_client[2]), {})[of_client[1]] = array
     privacy = PrivacyState(float(arrays["clip"]), arrays.get("noise"))

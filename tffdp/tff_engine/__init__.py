@@ -6,7 +6,6 @@ refused here until it has one, rather than trained as something else.
 
 from typing import NoReturn
 
-from tffdp.algorithms import fedavg, fednova, fedprox
 from tffdp.algorithms.settings import ClientSettings, RoundSettings, ServerSettings
 from tffdp.errors import UsageError
 from tffdp.privacy.mechanisms import mechanism_of
@@ -16,7 +15,6 @@ from tffdp.privacy.mechanisms.gaussian import Gaussian
 from tffdp.privacy.mechanisms.local import Local
 from tffdp.privacy.plan import Plan
 
-_ALGORITHMS = (fedavg.FEDAVG, fedprox.FEDPROX, fednova.FEDNOVA)
 _MECHANISMS = (Gaussian, Tree, Toeplitz, Local, Distributed)
 _MOST_CLIENT_NUMBER = 2**24  # it reaches the aggregator as a float32
 _TASKS = ("classification", "regression", "next-token")
@@ -42,14 +40,14 @@ def check_supported(plan: Plan, settings: RoundSettings, task: str, device: str)
         _refuse(f"task {task}", _NO_COMPUTATION)
     if plan.trust != "central" and plan.clients > _MOST_CLIENT_NUMBER:
         _refuse(f"trust {plan.trust}", "with so many clients, some would share their noise")
-    algorithm, name = settings.implementation, f"algorithm {settings.algorithm_name}"
+    algorithm, name = settings.traits, f"algorithm {settings.algorithm_name}"
     if not isinstance(settings.algorithm, str):
         _refuse(name, _IS_PYTHON)
     if device == "gpu":
         _refuse("device gpu", "TFF's worker is built for the CPU alone")
     if algorithm.keeps_client_state:
         _refuse(name, "TFF's clients keep no state between rounds")
-    if algorithm not in _ALGORITHMS:
+    if not algorithm.is_standard or algorithm.pools_clients:
         _refuse(name, _NO_COMPUTATION)
     for setting in sorted(settings.changed(ClientSettings, ServerSettings) - _SETTINGS):
         _refuse(setting, _WHY_NOT_SETTING.get(setting, _NO_COMPUTATION))

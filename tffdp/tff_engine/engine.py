@@ -12,10 +12,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from tffdp import seeds
-from tffdp.algorithms import fedavg
-from tffdp.algorithms.client import Client
-from tffdp.algorithms.round import Engine, Job, State
-from tffdp.backends.cohort import Metrics, scales_and_weights
+from tffdp.algorithms.round import Engine, Job, Metrics, State
+from tffdp.algorithms.server import ADAM_DECAY, ADAM_EPSILON
 from tffdp.errors import UsageError
 from tffdp.models.layout import Tally, join
 from tffdp.privacy import clipping
@@ -41,7 +39,7 @@ def running(job: Job) -> Iterator[Engine]:
         after = _from_tff(job, output.state, state)
         if job.plan.trust != "central":
             survivors = int(output.state.aggregator.query_state.survivors)
-            metrics.of_mechanism = job.mechanism.log_columns(survivors)
+            metrics.of_mechanism = job.mechanism.noise.log_columns(survivors)
             if metrics.of_mechanism.get("released") == 0:  # the server's optimizer waits too
                 after = dataclasses.replace(after, weights=state.weights, server=state.server)
         return after, metrics
@@ -56,7 +54,7 @@ def _process(job: Job) -> tff.learning.templates.LearningProcess:
     server_optimizer = optimizers.build_sgdm(settings.server_lr, settings.server_momentum or None)
     if settings.server_optimizer == "adam":
         server_optimizer = optimizers.build_adam(
-            settings.server_lr, settings.server_momentum, fedavg.ADAM_DECAY, fedavg.ADAM_EPSILON
+            settings.server_lr, settings.server_momentum, ADAM_DECAY, ADAM_EPSILON
         )
     return tff_fed_avg(
         FunctionalModel(job.network, job.data, weight_decay=settings.weight_decay, as_sums=True),
@@ -70,12 +68,12 @@ def _process(job: Job) -> tff.learning.templates.LearningProcess:
 def _cohort(job: Job, state: State) -> list[ClientTensors]:
     """The round's clients. FedNova and weighting by size are a scale on each one's update."""
     indices = job.cohort(state.round)
-    scales = scales_and_weights(job, state, indices).prod(axis=1)
+    scales = job.factors(state.round, indices).prod(axis=1)
     # The clients' optimizer has the largest rate of any round.
     rate = np.float32(job.settings.in_round(state.round).client_lr / (job.settings.client_lr or 1))
     cohort = []
     for index, scale in zip(indices, scales, strict=True):
-        client = Client(job, state, index)
+        client = job.work(state.round, index)
         batches, random = list(client.batches), client.random(seeds.Stream.LAYERS)
         cohort.append(
             client_tensors(job.data.train, batches, random)._replace(

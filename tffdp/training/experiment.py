@@ -9,7 +9,7 @@ import numpy as np
 from scipy import stats
 
 from tffdp import declarations, tff_engine
-from tffdp.algorithms import ALGORITHMS
+from tffdp.algorithms import checks
 from tffdp.data import DataOptions, FederatedData, load_with
 from tffdp.errors import UsageError, one_of
 from tffdp.privacy import calibration
@@ -57,7 +57,7 @@ class Request:
             raise UsageError(
                 f"The data is already loaded: give {', '.join(misplaced)} to tffdp.load."
             )
-        data = source.pooled() if settings.implementation.pools_clients else source
+        data = source.pooled() if settings.traits.pools_clients else source
         return cls(data._for_unit(options.unit), plan, options, settings)
 
     @property
@@ -96,7 +96,7 @@ def resolve(request: Request) -> Experiment:
         )
     recipe = RECIPES[request.settings.recipe]
     options, settings = recipe.before_plan(data, request.options, request.settings)
-    settings = _with_optimizer_defaults(settings.with_defaults(**settings.implementation.defaults))
+    settings = _with_optimizer_defaults(settings.with_defaults(**settings.traits.defaults))
     if request.plan is None:
         plan = _new_plan(data, options, settings)
         is_cohort_free = options.cohort is options.noise_ratio is options.noise is None
@@ -110,7 +110,7 @@ def resolve(request: Request) -> Experiment:
     if plan.batch_size is not None:
         settings = dataclasses.replace(settings, batch_size=plan.batch_size)
 
-    _check_algorithm(plan, settings)
+    checks.check(plan, settings, settings.last_round(plan)[0])
     _check_privacy(data, plan, settings)
     if settings.engine == "tff":
         tff_engine.check_supported(plan, settings, data.task, settings.device)
@@ -143,7 +143,7 @@ def _with_optimizer_defaults(settings: Settings) -> Settings:
 
 
 def _new_plan(data: FederatedData, options: PlanOptions, settings: Settings) -> Plan:
-    is_pooled = settings.implementation.pools_clients and options.unit == "client"
+    is_pooled = settings.traits.pools_clients and options.unit == "client"
     if is_pooled and options.epsilon is None:
         options = options.with_defaults(noise=0, clip="none")
     if options.noise is not None and options.epsilon is not None:
@@ -233,43 +233,6 @@ def _given_plan(plan: Plan, request: Request) -> Plan:
     if plan.per_client_noise and not plan.client_ids:  # or the statement would list their places
         plan = dataclasses.replace(plan, client_ids=of_data["client_ids"])
     return dataclasses.replace(plan, **clipping) if clipping else plan
-
-
-def _check_algorithm(plan: Plan, settings: Settings) -> None:
-    name, algorithm = settings.algorithm_name, settings.implementation
-    for owner, other in ALGORITHMS.items():
-        for setting in settings.changed(Settings).intersection(other.own_settings):
-            if setting not in algorithm.own_settings:
-                raise UsageError(f"{setting} is for algorithm {owner}.")
-    if algorithm.check:
-        algorithm.check(plan, settings)
-        for rates in settings.rate_schedules.values():
-            algorithm.check(plan, settings.in_round(int(np.argmin(rates))))
-    if not isinstance(settings.algorithm, str) and plan.unit != "client":
-        raise UsageError(
-            f"{name} reads a client's batches as they are, so only client-level privacy covers it. "
-            f"Leave unit {plan.unit} out."
-        )
-    if (warm_up := settings.warm_up_rounds(plan)) >= settings.last_round(plan)[0]:
-        raise UsageError(
-            f"{name} spends its first {warm_up} rounds warming up, and would never train. Give it "
-            "more rounds."
-        )
-    if not protects_clients(plan):
-        return
-    way_out = "Use unit example, or noise 0."
-    if algorithm.sends_unclipped:
-        raise UsageError(
-            f"Algorithm {name} is not covered by client-level privacy: beside its update, a client "
-            f"sends values that would reach the server unclipped. {way_out}"
-        )
-    if algorithm.pools_clients:
-        raise UsageError(f"Centralised training has no clients to protect. {way_out}")
-    if algorithm.keeps_client_state and plan.sampler not in ("poisson", "cyclic"):
-        raise UsageError(
-            f"Algorithm {name} keeps a state on each client, which the accounting of sampler "
-            f"{plan.sampler} does not cover. Leave sampler out."
-        )
 
 
 def _check_privacy(data: FederatedData, plan: Plan, settings: Settings) -> None:

@@ -14,9 +14,8 @@ import keras
 from tqdm import tqdm
 
 from tffdp import seeds
-from tffdp.algorithms.round import Engine, Job, State, federated_round
+from tffdp.algorithms.round import Engine, Job, Metrics, State, federated_round
 from tffdp.backends import assembly
-from tffdp.backends.cohort import Metrics
 from tffdp.errors import UsageError
 from tffdp.models import building, scoring
 from tffdp.models.tasks.objective import objective_of

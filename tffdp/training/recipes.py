@@ -63,7 +63,7 @@ _REGRESSION_MOMENTUM = 0.9
 
 def _thesis(data: FederatedData, options: PlanOptions, settings: Settings) -> Defaults:
     settings = settings.with_defaults(model="thesis" if data.is_image else "logistic")
-    if options.unit != "client" or settings.implementation.pools_clients:
+    if options.unit != "client" or settings.traits.pools_clients:
         # The thesis covers neither. Here a round is a long stretch of SGD on much data.
         options = options.with_defaults(rounds=20)
         settings = settings.with_defaults(
@@ -107,7 +107,7 @@ def _best(data: FederatedData, options: PlanOptions, settings: Settings) -> Defa
     if options.unit != "client":
         settings = settings.with_defaults(local_steps=one_step)
         return _best_for_examples(data, traits, options, settings)
-    if settings.implementation.pools_clients:  # plain epochs, with nothing to clip or account for
+    if settings.traits.pools_clients:  # plain epochs, with nothing to clip or account for
         return options.with_defaults(rounds=_PASSES), settings
     if not traits.is_linear:
         # A deeper model gains from small local steps. The clip is short enough to cut most updates.

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tffdp.algorithms.own import Algorithm
+from tffdp.algorithms import Algorithm
 from tffdp.errors import UsageError, one_of, whole_number
 from tffdp.paths import read_toml, typed_path
 from tffdp.training.experiment import KEYWORDS

@@ -1,0 +1,90 @@
+"""`tffdp.Algorithm`: a step on each client and a step on the server. The mechanism acts between."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tffdp.algorithms.sgd import StepRule
+
+if TYPE_CHECKING:
+    from tffdp.algorithms.client import Client, Weights
+    from tffdp.algorithms.round import Job
+    from tffdp.algorithms.server import Server
+    from tffdp.algorithms.settings import RoundSettings
+
+
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    """What an algorithm declares to the checks, the backends and the tff engine.
+
+    Attributes:
+        own_settings: The settings that only this algorithm reads. Others refuse them.
+        defaults: Its own defaults for any settings.
+        pools_clients: All the training data goes to a single client.
+        sends_unclipped: It fills `client.unclipped`, which client-level privacy refuses.
+        keeps_client_state: It fills `client.state`.
+        is_own_code: It is a user's, so it may read raw batches and may not be safe on threads.
+        sends_local_sgd: A client's update is `client.train(client.weights)`, as it comes. So a
+            backend may train many clients at once, ahead of their steps.
+        is_standard: Beyond that, its steps do nothing but FedAvg's, with at most the pull of
+            `prox_mu`. So a backend or an engine may replace them by its own.
+    """
+
+    own_settings: tuple[str, ...] = ()
+    defaults: dict[str, object] = dataclasses.field(default_factory=dict)
+    pools_clients: bool = False
+    sends_unclipped: bool = False
+    keeps_client_state: bool = False
+    is_own_code: bool = False
+    sends_local_sgd: bool = False
+    is_standard: bool = False
+
+
+STANDARD = Traits(sends_local_sgd=True, is_standard=True)
+
+
+class Algorithm:
+    """An algorithm of your own: subclass it, and give an instance as `train(algorithm=)`.
+
+    Both steps are FedAvg's until you override them. Between them the kit clips each update and
+    noises their mean. So ε holds as long as a client's step shares nothing but the update that it
+    returns: keep what a client remembers in `client.state`, never in `self` or a global.
+    """
+
+    traits = Traits(is_own_code=True, keeps_client_state=True)
+
+    def __init_subclass__(cls) -> None:
+        """A subclass may override any step, so what its parent promised no longer holds."""
+        if "traits" not in vars(cls):
+            unknown = dataclasses.replace(cls.traits, sends_local_sgd=False, is_standard=False)
+            cls.traits = dataclasses.replace(unknown, is_own_code=True, keeps_client_state=True)
+
+    def client_update(self, client: Client) -> Weights:
+        """The change that this client asks for, with the shapes of `client.weights`."""
+        return client.train(client.weights)
+
+    def server_update(self, server: Server, mean: Weights) -> Weights:
+        """The next weights, from the noised mean of the clipped updates."""
+        return server.step(mean)
+
+    # The built-in algorithms also override these.
+
+    def step_rule(self, client: Client) -> StepRule:
+        """The terms of each step of `client.train`."""
+        settings = client.settings
+        momentum, decay = settings.client_momentum or None, settings.weight_decay or None
+        return StepRule(settings.client_lr, momentum, decay)
+
+    def update_scales(self, job: Job, cohort: np.ndarray) -> np.ndarray:
+        """A factor on each update, before the clip. A private one must not depend on the others."""
+        return np.ones(len(cohort))
+
+    def rounds_to_warm_up(self, clients: int, cohort: int) -> int:
+        """How many of the first rounds leave the weights as they are."""
+        return 0
+
+    def check_settings(self, settings: RoundSettings) -> None:
+        """Refuses settings that it cannot honour, before training starts."""

@@ -1,14 +1,11 @@
 """Making the plan for some clients: the one that spends a budget, or has a given noise."""
 
-from __future__ import annotations
-
 import bisect
 import collections
 import contextlib
 import dataclasses
 import functools
 import math
-import numbers
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
@@ -17,13 +14,10 @@ import numpy as np
 
 from tffdp.declarations import keywords_from, picked
 from tffdp.errors import UsageError, one_of, real_number, whole_number
-from tffdp.privacy import per_client
 from tffdp.privacy.accounting import search
 from tffdp.privacy.display import format_epsilon
 from tffdp.privacy.noise.distributed import DEFAULT_BITS, padded
-from tffdp.privacy.per_client import Budget as Budget
-from tffdp.privacy.per_client import checked_budget as checked_budget
-from tffdp.privacy.per_client import parse_budget as parse_budget
+from tffdp.privacy.per_client import Budget, checked_budget, spending
 from tffdp.privacy.plan import Plan, PrivacyOptions, shown_as_conditional
 
 DEFAULT_EPSILON = 3.0
@@ -108,7 +102,8 @@ def plan_for(
     """The plan to train with.
 
     Args:
-        keywords: Those of `calibrate`, or `noise` in place of `epsilon`. None is "not given".
+        keywords: Those of `calibrate`, or `noise` in place of `epsilon`. The caller has
+            checked those two. None stands for "not given".
         local_work: `batch_size`, and `local_epochs` or `local_steps`. Only DP-SGD plans them.
         count_weights: Gives the model's number of weights. It is called only if ε depends on that.
         client_dropout: Under distributed trust, it sets the default `min_survivors`.
@@ -120,10 +115,7 @@ def plan_for(
     epsilon, noise, ratio = (fields.pop(name, None) for name in ("epsilon", "noise", "noise_ratio"))
     count_noise = fields.pop("count_noise", None)  # it limits z, but has no effect on ε
     if noise is not None and epsilon is not None:
-        raise UsageError(
-            "Give epsilon (to find the noise) or noise, not both. To stop a run of fixed noise at "
-            "a budget, use max_epsilon."
-        )
+        raise UsageError("Give epsilon or noise, not both. max_epsilon stops a run at a budget.")
     if ratio is not None and "cohort" in fields:
         raise UsageError("Give a cohort or a noise ratio, not both.")
     if options.noise_type.counts_weights and count_weights:
@@ -131,22 +123,19 @@ def plan_for(
         if weights > padded(fields.setdefault("dimension", weights)):
             raise UsageError(f"The model has {weights:,} weights, more than dimension.")
 
-    def planned(fields: dict[str, Any], ratio: float | None) -> Plan:
-        if noise is None:
-            draft, has_cohort = draft_plan(clients, **fields), "cohort" in fields
-            budget = DEFAULT_EPSILON if epsilon is None else epsilon
-            return spend(draft, budget, ratio, has_cohort=has_cohort, most_updates=most_updates)
-        if ratio is not None:
-            fields = fields | {"cohort": round(noise / ratio)}
-        return draft_plan(clients, noise_multiplier=noise, **fields)
-
-    plan = planned(fields, ratio)
+    if noise is None:
+        draft, budget = draft_plan(clients, **fields), epsilon or DEFAULT_EPSILON
+        plan = spend(draft, budget, ratio, "cohort" in fields, most_updates)
+    else:
+        by_ratio = {"cohort": round(noise / ratio)} if ratio else {}
+        plan = draft_plan(clients, noise_multiplier=noise, **fields, **by_ratio)
     if plan.noise_type.counts_weights and client_dropout and plan.min_survivors is None:
         from scipy import stats  # it is slow to load
 
         cohort = plan.cohort_sizes[0]
         usual = max(int(stats.binom.ppf(_SHARE_OF_ROUNDS_LOST, cohort, 1 - client_dropout)), 1)
-        plan = planned(fields | {"cohort": cohort, "min_survivors": usual}, None)
+        fields |= {"cohort": cohort, "min_survivors": usual, "epsilon": epsilon, "noise": noise}
+        plan = plan_for(clients, fields)
     return plan if count_noise is None else dataclasses.replace(plan, count_noise=count_noise)
 
 
@@ -165,21 +154,15 @@ def checked_plan(
     for name, value in sorted(given.items()):
         if not np.array_equal(value, np.array(getattr(plan, name, None))):
             raise UsageError(f"The plan already fixes {name}. Leave it out, or make another plan.")
-    if plan.clients != len(clients.ids):
-        raise UsageError(
-            f"The plan is for {plan.clients:,} clients, but the data has {len(clients.ids):,} "
-            "training clients. Calibrate on this data."
-        )
-    of_data = public_fields(clients, plan)
+    of_data, way_out = public_fields(clients, plan), "Calibrate on this data."
+    if plan.clients != (count := len(clients.ids)):
+        raise UsageError(f"The plan is for {plan.clients:,} clients, not {count:,}. {way_out}")
     if plan.is_dp_sgd and (plan.sizes != of_data["client_sizes"]).any():
-        raise UsageError("The plan's client sizes are not this data's. Calibrate on this data.")
+        raise UsageError(f"The plan's client sizes are not this data's. {way_out}")
     if not set(of_data.get("overlaps") or ()) <= set(plan.overlaps or ()):
-        raise UsageError(
-            "This data has persons who are with several clients, and the plan does not charge "
-            "them for all. Calibrate on this data."
-        )
+        raise UsageError(f"The plan does not charge each person for all their clients. {way_out}")
     if plan.client_ids and plan.client_ids != of_data["client_ids"]:
-        raise UsageError("The plan's client ids are not this data's. Calibrate on this data.")
+        raise UsageError(f"The plan's client ids are not this data's. {way_out}")
     if plan.per_client_noise and not plan.client_ids:  # or the statement would list their places
         changes["client_ids"] = of_data["client_ids"]
     plan = dataclasses.replace(plan, **changes) if changes else plan
@@ -200,26 +183,17 @@ def fitted_to(plan: Plan, weights: int) -> Plan:
 
 
 def spend(
-    draft: Plan,
-    epsilon: Budget,
-    noise_ratio: float | None,
-    *,
-    has_cohort: bool,
-    most_updates: int = DEFAULT_MOST_UPDATES,
+    draft: Plan, epsilon: Budget, ratio: float | None, has_cohort: bool, most_updates: int
 ) -> Plan:
     """The draft with the noise, and unless it has one the cohort, that spend `epsilon`."""
-    epsilon = checked_budget("epsilon", epsilon)
-    if noise_ratio is not None and not draft.noise_type.is_at_server:
-        raise UsageError(
-            "A noise ratio is for client-level privacy with trust central. Give a cohort, or "
-            "neither."
-        )
+    if ratio is not None and not draft.noise_type.is_at_server:
+        raise UsageError("A noise ratio needs unit client and trust central. Give a cohort.")
     if draft.per_client_noise:
-        return per_client.spending(draft, epsilon)
+        return spending(draft, epsilon)
     if isinstance(epsilon, Mapping):
-        raise UsageError(BUDGETS_NEED_NOISE_BY_CLIENT)
-    if noise_ratio is not None:
-        return _with_smallest_cohort(draft, epsilon, real_number("noise_ratio", noise_ratio))
+        raise UsageError("epsilon may be a dict by client only with per_client_noise.")
+    if ratio is not None:
+        return _with_smallest_cohort(draft, epsilon, real_number("noise_ratio", ratio))
     if has_cohort or draft.is_dp_sgd:
         return _with_least_noise(draft, epsilon)
     if not draft.noise_type.is_at_server:
@@ -252,11 +226,8 @@ def draft_plan(clients: Any, *, local_epochs: int | None = None, **fields: Any) 
     if options.is_dp_sgd:
         sizes = fields.setdefault("client_sizes", sizes)
         if sizes is None:
-            raise UsageError(
-                f"At {options.unit} level a plan needs the data, or a list of client sizes."
-            )
-        if isinstance(sizes, numbers.Real):
-            sizes = [sizes] * count
+            raise UsageError(f"Unit {options.unit} needs the data, or a list of client sizes.")
+        sizes = sizes if isinstance(sizes, Iterable) else [sizes] * count
         batch_size = whole_number("batch_size", fields.setdefault("batch_size", DEFAULT_BATCH_SIZE))
         if "local_steps" not in fields:
             epochs = whole_number("local_epochs", 1 if local_epochs is None else local_epochs)
@@ -266,12 +237,14 @@ def draft_plan(clients: Any, *, local_epochs: int | None = None, **fields: Any) 
         most = _DEFAULT_COHORT
     elif options.noise_type.counts_weights:  # as many as the sum has room for
         most = 2 ** (options.bits or DEFAULT_BITS) - 1
-    if "noise_multiplier" not in fields:
-        fields |= {
-            "noise_multiplier": 1.0,
-            "noise_factors": 1.0 if options.per_client_noise else None,
-        }
-    return Plan(**{"clients": count, "cohort": min(count, most)} | fields)
+    defaults: dict[str, Any] = {
+        "clients": count,
+        "cohort": min(count, most),
+        "noise_multiplier": 1.0,
+    }
+    if options.per_client_noise and "noise_multiplier" not in fields:
+        defaults["noise_factors"] = 1.0
+    return Plan(**defaults | fields)
 
 
 def public_fields(clients: Clients, options: PrivacyOptions) -> dict[str, Any]:

@@ -1,25 +1,13 @@
-"""How ε and a mechanism are shown, wherever they are shown."""
+"""How ε is shown, wherever it is shown."""
 
 import decimal
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 MARK = "*"  # beside a conditional ε in a table or a plot, whose note then gives the reasons
-
-
-class Description(NamedTuple):
-    """A mechanism's lines in the privacy statement. The sampler writes, and the noise amends."""
-
-    protected: str
-    adjacency: str
-    sampler: str
-    not_covered: tuple[str, ...]
-    trust: str = "the server sees the clipped updates, and adds the noise"
-    noise: str = "Gaussian"
-    accountant: str | None = None  # if it is not dp-accounting's
 
 
 def format_epsilon(epsilon: float, decimals: int = 4) -> str:

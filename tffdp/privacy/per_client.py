@@ -4,8 +4,6 @@ A unit's guarantee depends on its own client's steps alone, so a small client ne
 of a large one, and clients may have budgets of their own.
 """
 
-from __future__ import annotations
-
 import ast
 import dataclasses
 import functools
@@ -43,7 +41,7 @@ def parse_budget(text: str) -> Budget:
         raise ValueError(text) from None
 
 
-def spending(draft: Plan, budget: Budget) -> Plan:
+def spending(draft: "Plan", budget: Budget) -> "Plan":
     """The draft with each client's noise calibrated to its budget."""
     noise = _least_noise(draft, tuple(_in_order(budget, client_names(draft))))
     largest = max(noise)
@@ -52,7 +50,7 @@ def spending(draft: Plan, budget: Budget) -> Plan:
     return dataclasses.replace(draft, noise_multiplier=largest, noise_factors=factors)
 
 
-def equalising_factors(plan: Plan) -> list[float]:
+def equalising_factors(plan: "Plan") -> list[float]:
     """For a plan of fixed noise: the worst client keeps it, and the others get down to its ε."""
     epsilon = dataclasses.replace(plan, per_client_noise=False, client_ids=None).epsilon()
     if not 0 < epsilon < np.inf:
@@ -61,7 +59,7 @@ def equalising_factors(plan: Plan) -> list[float]:
     return [min(each / plan.noise_multiplier, 1) for each in noise]
 
 
-def epsilons(plan: Plan, rounds: int) -> list[float]:
+def epsilons(plan: "Plan", rounds: int) -> list[float]:
     """Each client's own ε after so many rounds."""
     ledger = plan.ledger.part(slice(rounds))
     assert ledger.account_of is not None
@@ -70,7 +68,7 @@ def epsilons(plan: Plan, rounds: int) -> list[float]:
 
 
 @functools.lru_cache(maxsize=64)  # a sweep asks for the same plan in cell after cell
-def _least_noise(draft: Plan, budgets: tuple[float, ...]) -> list[float]:
+def _least_noise(draft: "Plan", budgets: tuple[float, ...]) -> list[float]:
     """Each client's multiplier. The draft's factors must all be 1."""
     unit_noise = dataclasses.replace(draft, noise_multiplier=1.0).ledger
     assert unit_noise.account_of is not None
@@ -96,13 +94,13 @@ def _least_noise(draft: Plan, budgets: tuple[float, ...]) -> list[float]:
     return [each or max(noise) for each in noise]
 
 
-def _epsilon(plan: Plan, ledger: Ledger) -> float:
+def _epsilon(plan: "Plan", ledger: Ledger) -> float:
     if not ledger.steps.any():
         return 0.0
     return float(ACCOUNTANTS[plan.accountant].epsilons(ledger, plan.delta, last_only=True)[0])
 
 
-def client_names(plan: Plan) -> Sequence[str]:
+def client_names(plan: "Plan") -> Sequence[str]:
     """The clients' ids or, in a plan made from a list of sizes, their places in it."""
     return plan.client_ids or [str(client) for client in range(plan.clients)]
 
@@ -110,10 +108,6 @@ def client_names(plan: Plan) -> Sequence[str]:
 def _in_order(budget: Budget, ids: Sequence[str]) -> list[float]:
     if not isinstance(budget, Mapping):
         return [budget] * len(ids)
-    if unknown := sorted(set(budget) - set(ids)):
-        raise UsageError(
-            f"epsilon names {listing(unknown)}, but the training clients are {listing(ids)}."
-        )
-    if missing := [client for client in ids if client not in budget]:
-        raise UsageError(f"epsilon must give every client a budget, and lacks {listing(missing)}.")
+    if odd := sorted(set(budget) ^ set(ids)):
+        raise UsageError(f"epsilon must name just {listing(ids)}: check {listing(odd)}.")
     return [budget[client] for client in ids]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-import html
 import json
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -13,16 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from tffdp.declarations import Check, Declared, choice, positive, setting, switch, whole
+from tffdp.declarations import Check, Declared, choice, positive, setting, share, switch, whole
 from tffdp.errors import UsageError, one_of, real_number, whole_number
-from tffdp.privacy import accounting, per_client, schedules
+from tffdp.privacy import accounting, per_client, schedules, wording
 from tffdp.privacy.accounting import ACCOUNTANTS
 from tffdp.privacy.accounting.ledger import Ledger
 from tffdp.privacy.accounting.search import LEAST_NOISE, MOST_NOISE
 from tffdp.privacy.clipping import CLIP_RANGE, INITIAL_CLIP
-from tffdp.privacy.display import conditional_note, format_epsilon, span
-from tffdp.privacy.mechanism import MECHANISMS, TRUSTS, Mechanism, noise_type
+from tffdp.privacy.display import conditional_note, format_epsilon
+from tffdp.privacy.mechanism import MECHANISMS, TRUSTS, Mechanism
 from tffdp.privacy.noise.base import Noise
+from tffdp.privacy.noise.dp_sgd import DpSgd
 from tffdp.privacy.samplers import SAMPLERS, InSilos, Sampler
 
 MOST_ROUNDS = 100_000
@@ -127,13 +127,17 @@ class PrivacyOptions(Declared):
 
     @property
     def noise_type(self) -> type[Noise]:
-        return noise_type(self)
+        own, is_central = MECHANISMS[self.mechanism].noise, TRUSTS[self.trust].is_at_server
+        if self.is_dp_sgd and not is_central:
+            raise UsageError(f"Trust {self.trust} is for unit client. DP-SGD trusts no server.")
+        if own and (self.is_dp_sgd or not is_central):
+            raise UsageError(f"Mechanism {self.mechanism} needs unit client and trust central.")
+        return own or (DpSgd if self.is_dp_sgd else TRUSTS[self.trust])
 
     @property
     def sampler_type(self) -> type[Sampler]:
-        if self.is_dp_sgd:
-            return InSilos
-        return SAMPLERS[self.sampler or self.noise_type.default_sampler]
+        name = self.sampler or self.noise_type.only_sampler or "poisson"
+        return InSilos if self.is_dp_sgd else SAMPLERS[name]
 
     @property
     def allows_pld(self) -> bool:
@@ -181,22 +185,17 @@ class Plan(PrivacyOptions):
         super().__post_init__()
         self._check_each("cohort", whole(most=self.clients), self.rounds)
         if isinstance(self.schedule, str):
-            self._set("schedule", schedules.parse(self.schedule)[0])
+            self._set("schedule", schedules.standard_spelling(self.schedule))
         else:
             self._check_each("schedule", positive(below=MOST_NOISE), self.rounds)
-        self._check_that_fields_apply()
-
-        self._set("sampler", self.sampler or self.noise_type.default_sampler)
+        self._set("sampler", self.sampler or self.noise_type.only_sampler or "poisson")
         self._check_clip()
-        self._check_clients()
+        self._check_that_fields_apply()
+        if self.is_dp_sgd:
+            self._check_clients()
         mechanism = Mechanism(self)
         mechanism.noise.check()
         mechanism.sampler.check()
-        if self.accountant == "pld" and not self.allows_pld:
-            raise UsageError(
-                "The pld accountant does not cover fixed-size cohorts, or the Skellam noise of "
-                "trust distributed. Use rdp."
-            )
         if grid := mechanism.noise.grid:
             self._set("bits", grid.bits)
             self._set("dimension", grid.dimension)
@@ -229,21 +228,21 @@ class Plan(PrivacyOptions):
     def rounds_within(self, epsilon: float) -> int:
         """How many rounds can run without passing `epsilon`."""
         epsilon = real_number("epsilon", epsilon)
-        for done, after_next in enumerate(self.epsilons):
-            if not after_next <= epsilon:
-                return done
-        return self.rounds
+        return next((t for t, each in enumerate(self.epsilons) if not each <= epsilon), self.rounds)
 
+    @functools.lru_cache(maxsize=256)  # noqa: B019 (a sweep asks of equal plans in cell after cell)
     def replace_one_epsilon(self, rounds: int | None = None) -> float | None:
         """ε if a unit's data is replaced by any other, or None if that would take too long.
 
         `epsilon` is for a unit that adds nothing instead, unless the statement says otherwise.
         """
-        return _replace_one_epsilon(self, self.rounds if rounds is None else rounds)
+        if (epsilon := self.epsilon(rounds)) == math.inf or rounds == 0:
+            return epsilon
+        return accounting.replace_one_epsilon(self.ledger.part(slice(rounds)), self.delta, epsilon)
 
     def total_noise(self) -> float:
         """The standard deviation, in clips, of the noise in the sum of all the mean updates."""
-        return self.noise_type(self).total()
+        return Mechanism(self).noise.total()
 
     def clip_in(self, round_: int) -> float:
         """The round's clip norm. Under adaptive clipping, only the first round's is planned."""
@@ -258,8 +257,7 @@ class Plan(PrivacyOptions):
         """Each round's z: what is added, and what is charged. By client, it is the largest."""
         factors: Any = self.schedule
         if isinstance(factors, str):
-            factor = schedules.parse(factors)[1]
-            factors = [factor(t, self.rounds) for t in range(self.rounds)]
+            factors = schedules.factors(factors, self.rounds)
         return tuple((self.noise_multiplier * np.broadcast_to(factors, self.rounds)).tolist())
 
     @functools.cached_property
@@ -280,7 +278,7 @@ class Plan(PrivacyOptions):
     @functools.cached_property
     def ledger(self) -> Ledger:
         """What the mechanism releases, in the form that the accountants read."""
-        return self.noise_type(self).ledger(self.sampler_type(self).ledger())
+        return Mechanism(self).noise.ledger(self.sampler_type(self).ledger())
 
     @property
     def protects_clients(self) -> bool:
@@ -290,8 +288,7 @@ class Plan(PrivacyOptions):
     @property
     def noise_name(self) -> str:
         """The kind of noise, and any clipping but the usual, in a few words."""
-        name = self.noise_type(self).name
-        return f"{name}, {self.mechanism} clipping" if MECHANISMS[self.mechanism].grouping else name
+        return wording.describe(self, self.rounds)["name"]
 
     @property
     def schedule_name(self) -> str:
@@ -308,27 +305,10 @@ class Plan(PrivacyOptions):
             raise UsageError(f"This is not a plan's JSON: {error}") from None
 
     def __repr__(self) -> str:
-        return "\n".join(f"{name:<17}{value}" for name, value in self._summary().items())
-
-    def _repr_html_(self) -> str:
-        rows = (
-            f"<tr><th>{name}</th><td style='text-align:left'>{html.escape(value)}</td></tr>"
-            for name, value in self._summary().items()
-        )
-        return f"<table>{''.join(rows)}</table>"
-
-    def _summary(self) -> dict[str, str]:
-        summary = {
-            "guarantee": f"ε = {format_epsilon(self.epsilon())}, δ = {self.delta:g} "
-            f"({self.unit} level, {self.accountant})",
-            "rounds": f"{self.rounds:,}",
-            "cohort": f"{span(self.cohort)} of {self.clients:,} clients ({self.sampler})",
-            "noise multiplier": f"{noise_span(self, self.rounds)} ({self.noise_name})",
-            "clip": span(self.clip),
-        }
-        if self._is_private and (conditions := vars(self).get("_conditions")):
-            summary["note"] = conditional_note(conditions)
-        return summary
+        epsilon, words = format_epsilon(self.epsilon()), wording.describe(self, self.rounds)
+        text = wording.WORDING["statement"]["summary"].format(**words, epsilon=epsilon)
+        conditions = self._is_private and vars(self).get("_conditions")
+        return f"{text}\n{'note':<17}{conditional_note(conditions)}" if conditions else text
 
     @property
     def _is_private(self) -> bool:
@@ -344,12 +324,28 @@ class Plan(PrivacyOptions):
     def _worst(self, account: Callable[[Ledger], np.ndarray]) -> np.ndarray:
         return np.max([account(part) for part in self.ledger.by_noise()], axis=0)
 
+    def _check_clip(self) -> None:
+        self._set("clip", self.noise_type.default_clip if self.clip is None else self.clip)
+        if isinstance(self.clip, str):
+            self._set("clip", one_of("clip", self.clip, ("adaptive", "none")))
+        else:
+            self._check_each("clip", _clip_norm, self.rounds)
+        if self.clip == "none" and self.noise_multiplier:
+            raise UsageError("Noise without clipping guarantees nothing: clip none needs noise 0.")
+        if self.clip == "adaptive" and not self.noise_type.is_at_server:
+            raise UsageError("Adaptive clipping needs unit client and trust central. Give a norm.")
+        least = 0 if self.count_noise is None else max(self.noise_multipliers) / 2
+        if least and (self.count_noise or 0) <= least:  # the count would take all the budget
+            raise UsageError(f"count_noise must exceed {least:g}, half the noise multiplier.")
+
     def _check_that_fields_apply(self) -> None:
         noise = self.noise_type
         owners = (
+            (["count_noise"], "adaptive clipping", self.clip == "adaptive"),
             (["bands"], "mechanism toeplitz", noise.has_bands),
             (["bits", "min_survivors", "dimension"], "trust distributed", noise.counts_weights),
             (["per_client_noise"], "unit example or person", self.is_dp_sgd),
+            (["client_sizes", "batch_size", "local_steps"], "DP-SGD", self.is_dp_sgd),
             (["noise_factors", "client_ids"], "per_client_noise", self.per_client_noise),
             (["overlaps"], "unit person", self.is_by_person),
         )
@@ -358,41 +354,21 @@ class Plan(PrivacyOptions):
                 value = getattr(self, name)
                 if not applies and value is not None and value is not False:
                     raise UsageError(f"{name} is for {owner} only.")
-
-    def _check_clip(self) -> None:
-        if self.clip is None:
-            self._set("clip", self.noise_type.default_clip)
-        if isinstance(self.clip, str):
-            self._set("clip", one_of("clip", self.clip, ("adaptive", "none")))
-        else:
-            self._check_each("clip", _clip_norm, self.rounds)
-        if self.clip == "none" and self.noise_multiplier:
-            raise UsageError("Noise without clipping guarantees nothing: clip none needs noise 0.")
-        if self.count_noise is None:
-            return
-        if self.clip != "adaptive":
-            raise UsageError("count_noise is for adaptive clipping only.")
-        largest = max(self.noise_multipliers)
-        if largest and largest >= 2 * self.count_noise:
+        if noise.only_sampler not in (None, self.sampler):
             raise UsageError(
-                f"count_noise {self.count_noise:g} leaves no budget for the updates at noise "
-                f"multiplier {largest:g}. It must exceed {largest / 2:g}; or leave it out."
+                f"With unit {self.unit}, trust {self.trust} and mechanism {self.mechanism}, only "
+                f"the {noise.only_sampler} sampler is covered. Leave sampler {self.sampler} out."
             )
+        if self.accountant == "pld" and not self.allows_pld:
+            raise UsageError("pld covers neither fixed-size cohorts nor Skellam noise. Use rdp.")
 
     def _check_clients(self) -> None:
         """The fields that describe each client's DP-SGD."""
-        for name in ("client_sizes", "batch_size", "local_steps"):
-            if (getattr(self, name) is None) == self.is_dp_sgd:
-                raise UsageError(
-                    f"{name} belongs in every example-level or person-level plan, and in no other."
-                )
-        if not self.is_dp_sgd:
-            return
         self._check("batch_size", whole())
         self._check_each("client_sizes", whole(), self.clients)
         self._check_each("local_steps", whole(most=10**7), self.clients)
         if self.noise_factors is not None:
-            self._check_each("noise_factors", _noise_factor, self.clients)
+            self._check_each("noise_factors", share, self.clients)
         if self.client_ids is not None:
             self._set("client_ids", list(self.client_ids))
             self._check_each("client_ids", lambda name, value: str(value), self.clients)
@@ -426,22 +402,9 @@ def shown_as_conditional(plan: Plan, conditions: Sequence[str]) -> Plan:
     return marked
 
 
-def noise_span(plan: Plan, rounds: int) -> str:
-    """The range of the noise multipliers of the first rounds, over all clients."""
-    noise, factors = plan.noise_multipliers[:rounds], plan.noise_factors or 1
-    return span([min(noise) * np.min(factors), max(noise) * np.max(factors)])
-
-
 def protects_clients(plan: Plan) -> bool:
     """Whether the plan promises client-level privacy, so that all that a client holds is secret."""
     return plan.protects_clients
-
-
-@functools.lru_cache(maxsize=256)  # a sweep asks for the same plan in cell after cell
-def _replace_one_epsilon(plan: Plan, rounds: int) -> float | None:
-    if (epsilon := plan.epsilon(rounds)) == math.inf or not rounds:
-        return epsilon
-    return accounting.replace_one_epsilon(plan.ledger.part(slice(rounds)), plan.delta, epsilon)
 
 
 def _clip_norm(name: str, value: object) -> float:
@@ -450,12 +413,6 @@ def _clip_norm(name: str, value: object) -> float:
     if norm < least:
         raise UsageError(f"{name} must be at least {least:g}, not {norm:g}.")
     return norm
-
-
-def _noise_factor(name: str, value: object) -> float:
-    if (factor := real_number(name, value)) > 1:
-        raise UsageError(f"{name} must be 1 at most, not {factor:g}.")
-    return factor
 
 
 def _sets_of_clients(overlaps: Any, clients: int) -> tuple[tuple[int, ...], ...] | None:

@@ -1,20 +1,18 @@
 """Who takes part in a round, which rows are in a batch, and what that is charged."""
 
-from __future__ import annotations
-
 import abc
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+from numpy.random import Generator
 
 from tffdp import seeds
 from tffdp.errors import UsageError
 from tffdp.privacy.accounting import events
 from tffdp.privacy.accounting.ledger import Ledger
-from tffdp.privacy.display import Description, span
 
 if TYPE_CHECKING:
     from tffdp.privacy.plan import Plan
@@ -22,7 +20,7 @@ if TYPE_CHECKING:
 _MOST_LEDGER_ENTRIES = 20_000_000
 
 
-def cohorts(plan: Plan, *, seed: int | None = None) -> Iterator[np.ndarray]:
+def cohorts(plan: "Plan", *, seed: int | None = None) -> Iterator[np.ndarray]:
     """Yields each round's client numbers. The plan's ε holds only with these cohorts.
 
     A cohort may be empty: run that round all the same. Keep the cohorts and their sizes secret.
@@ -33,11 +31,11 @@ def cohorts(plan: Plan, *, seed: int | None = None) -> Iterator[np.ndarray]:
     return (sampler.cohort(key, t) for t in range(plan.rounds))
 
 
-def sampler_of(plan: Plan) -> Sampler:
+def sampler_of(plan: "Plan") -> "Sampler":
     return plan.sampler_type(plan)
 
 
-def draw_cohort(plan: Plan, key: int, round_: int) -> np.ndarray:
+def draw_cohort(plan: "Plan", key: int, round_: int) -> np.ndarray:
     return sampler_of(plan).cohort(key, round_)
 
 
@@ -45,8 +43,9 @@ def draw_cohort(plan: Plan, key: int, round_: int) -> np.ndarray:
 class Sampler(abc.ABC):
     """The same object draws the samples and says what credit they earn."""
 
-    plan: Plan
+    plan: "Plan"
 
+    wording: ClassVar[str]  # its section of wording.toml
     is_secret = False  # ε takes credit for nobody's knowing who took part
     has_fixed_order = False
     allows_pld = True
@@ -60,41 +59,18 @@ class Sampler(abc.ABC):
     def ledger(self) -> Ledger:
         """What it is charged with independent Gaussian noise."""
 
-    @abc.abstractmethod
-    def describe(self, rounds: int) -> Description: ...
-
     def check(self) -> None:  # noqa: B027
         """Refuses a plan that the ledger would not cover."""
 
     def batches(
-        self,
-        rows: np.ndarray,
-        steps: int,
-        batch_size: int,
-        random: np.random.Generator,
-        persons: np.ndarray | None = None,
+        self, rows: np.ndarray, steps: int, size: int, random: Generator, persons: Any = None
     ) -> Iterator[np.ndarray]:
-        """Of a client's rows, those of each step. `persons` says whose each row is."""
-        return shuffled_batches(rows, steps, batch_size, random)
-
-    def _of_clients(self, rounds: int, sampling: str) -> Description:
-        """The description at client level. `sampling` has a place for the cohort."""
-        cohort = f"{span(self.plan.cohort_sizes[:rounds])} of {self.plan.clients:,} clients"
-        public = "The roster of clients, and who takes part when, are treated as public."
-        if self.is_secret:
-            public = (
-                "Who took part in a round, and how many, must stay secret. The roster of clients "
-                "is treated as public."
-            )
-        adjacency = (
-            "the roster of clients stays the same, and one client sends nothing: no update, and no "
-            "vote in an adaptive clip's count (zero-out)"
-        )
-        sampling = sampling.format(cohort)
-        return Description("all the data of one client", adjacency, sampling, (public,))
+        """Of a client's rows, those of each step. At person level, `persons` says whose each is."""
+        return shuffled_batches(rows, steps, size, random)
 
 
 class Poisson(Sampler):
+    wording = "poisson"
     is_secret = True
 
     def cohort(self, key: int, round_: int) -> np.ndarray:
@@ -106,12 +82,9 @@ class Poisson(Sampler):
         noise = np.array(self.plan.noise_multipliers)
         return Ledger(events.PoissonSampled(), rates, np.ones(rates.shape, int), noise)
 
-    def describe(self, rounds: int) -> Description:
-        return self._of_clients(rounds, "Poisson, {} a round on average")
 
-
-class Fixed(Sampler):
-    is_secret = True
+class Fixed(Poisson):
+    wording = "fixed"
     allows_pld = False
     covers_client_state = False
 
@@ -121,22 +94,14 @@ class Fixed(Sampler):
 
     def ledger(self) -> Ledger:
         """Replacing a client moves the sum by up to twice the clip, which halves the multiplier."""
-        like, event = (
-            Poisson(self.plan).ledger(),
-            events.SampledWithoutReplacement(self.plan.clients),
-        )
+        like, event = super().ledger(), events.SampledWithoutReplacement(self.plan.clients)
         return Ledger(event, like.rates, like.steps, like.noise / 2, is_replace_one=True)
-
-    def describe(self, rounds: int) -> Description:
-        return self._of_clients(rounds, "exactly {} a round, without replacement")._replace(
-            adjacency="the roster of clients stays the same, and one client's data is replaced by "
-            "any other"
-        )
 
 
 class Cyclic(Sampler):
     """The clients stand in a ring, and each round takes the next few."""
 
+    wording = "cyclic"
     has_fixed_order = True
 
     def cohort(self, key: int, round_: int) -> np.ndarray:
@@ -145,16 +110,8 @@ class Cyclic(Sampler):
 
     def ledger(self) -> Ledger:
         """Each participation adds 1 to the squared sensitivity. Sampling earns no credit."""
-        squares = np.array([self._most_turns(t + 1) for t in range(self.plan.rounds)], float)
+        squares = np.array([most_turns(self.plan, t + 1) for t in range(self.plan.rounds)], float)
         return Ledger.of_one_gaussian(squares, np.array(self.plan.noise_multipliers))
-
-    def describe(self, rounds: int) -> Description:
-        return self._of_clients(
-            rounds,
-            f"cyclic, {{}} a round. A client's participations number {self._most_turns(rounds):,} "
-            f"at most, and are at least {self.plan.clients // self.plan.cohort_sizes[0]:,} rounds "
-            "apart. No credit is taken for sampling",
-        )
 
     def check(self) -> None:
         if self.plan.schedule != "flat" or len(set(self.plan.cohort_sizes)) > 1:
@@ -162,9 +119,6 @@ class Cyclic(Sampler):
                 "The cyclic sampler, which correlated noise and an untrusted server need, is "
                 "accounted only for the flat schedule and a constant cohort."
             )
-
-    def _most_turns(self, rounds: int) -> int:
-        return math.ceil(rounds * self.plan.cohort_sizes[0] / self.plan.clients)
 
 
 class InSilos(Sampler):
@@ -175,24 +129,21 @@ class InSilos(Sampler):
     person's mean gradient may read how many rows they have, so sizes then count persons.
     """
 
+    wording = "in_silos"
+
     def cohort(self, key: int, round_: int) -> np.ndarray:
         """It is known before training, so that each client's steps are accounted exactly."""
         random = seeds.generator(self.plan.participation_seed, seeds.Stream.PARTICIPATION, round_)
         return _sample_of_size(random, self.plan.clients, self.plan.cohort_sizes[round_])
 
     def batches(
-        self,
-        rows: np.ndarray,
-        steps: int,
-        batch_size: int,
-        random: np.random.Generator,
-        persons: np.ndarray | None = None,
+        self, rows: np.ndarray, steps: int, size: int, random: Generator, persons: Any = None
     ) -> Iterator[np.ndarray]:
         if not self.plan.is_by_person:
-            return (rows[poisson_sample(random, len(rows), batch_size)] for _ in range(steps))
+            return (rows[poisson_sample(random, len(rows), size)] for _ in range(steps))
         assert persons is not None
         distinct, places = np.unique(persons, return_inverse=True)
-        samples = (poisson_sample(random, len(distinct), batch_size) for _ in range(steps))
+        samples = (poisson_sample(random, len(distinct), size) for _ in range(steps))
         return (rows[np.isin(places, sample)] for sample in samples)
 
     def ledger(self) -> Ledger:
@@ -217,28 +168,8 @@ class InSilos(Sampler):
             joint=tuple(sorted(joint)),
         )
 
-    def describe(self, rounds: int) -> Description:
-        plan = self.plan
-        batches = np.minimum(plan.sizes, plan.batch_size or 0)  # a small client takes all
-        sampling = (
-            f"Poisson batches of {span(batches)} {plan.unit}s on average, and "
-            f"{span(plan.local_steps)} steps a round, on {span(plan.cohort_sizes[:rounds])} of "
-            f"{plan.clients:,} clients. Each client has its own ledger, and ε is the largest. "
-            "No credit is taken for sampling clients"
-        )
-        if plan.overlaps:
-            sampling += (
-                f". Some persons are with several clients, {max(map(len, plan.overlaps)):,} at "
-                "most, and are charged the ledgers of all of those together"
-            )
-        return (_OF_PERSONS if plan.is_by_person else _OF_EXAMPLES)._replace(sampler=sampling)
-
     def check(self) -> None:
         plan = self.plan
-        if plan.sampler != "fixed":
-            raise UsageError(
-                f"At {plan.unit} level cohorts have a fixed size, and cannot be {plan.sampler}."
-            )
         if (plan.clients + len(plan.overlaps or ())) * plan.rounds > _MOST_LEDGER_ENTRIES:
             raise UsageError(f"clients times rounds may be {_MOST_LEDGER_ENTRIES:,} at most.")
         if plan.per_client_noise and plan.overlaps:
@@ -250,30 +181,8 @@ class InSilos(Sampler):
 
 SAMPLERS: dict[str, type[Sampler]] = {"poisson": Poisson, "fixed": Fixed, "cyclic": Cyclic}
 
-_OF_EXAMPLES = Description(
-    protected="one example (one row)",
-    adjacency="every client keeps its size, and one row gives no gradient (zero-out)",
-    sampler="",
-    not_covered=(
-        "A person with several rows is protected less than this ε says.",
-        "Client sizes, and who takes part when, are treated as public.",
-    ),
-)
-_OF_PERSONS = Description(
-    protected="one person, with all their rows at every client",
-    adjacency="every client keeps its persons, and one person gives no gradient anywhere "
-    "(zero-out)",
-    sampler="",
-    not_covered=(
-        "Which persons a client holds, and which clients take part when, are treated as public. A "
-        "person's number of rows is protected.",
-        "Someone who is in the data under two ids counts as two persons, and is protected less "
-        "than this ε says.",
-    ),
-)
 
-
-def poisson_sample(random: np.random.Generator, population: int, expected: int) -> np.ndarray:
+def poisson_sample(random: Generator, population: int, expected: int) -> np.ndarray:
     """Takes each member independently: a binomial count of them, chosen uniformly.
 
     Unlike a coin for each member, this takes time by the sample and not by the population.
@@ -282,13 +191,18 @@ def poisson_sample(random: np.random.Generator, population: int, expected: int) 
     return _sample_of_size(random, population, size)
 
 
+def most_turns(plan: "Plan", rounds: int) -> int:
+    """How often the cyclic sampler can take one client in so many rounds."""
+    return math.ceil(rounds * plan.cohort_sizes[0] / plan.clients)
+
+
 def is_due(places: np.ndarray, clients: int, cohort: int, rounds: np.ndarray | int) -> np.ndarray:
     """Whether these places in the cyclic order take part. Each round takes the next `cohort`."""
     return (places - rounds * cohort) % clients < cohort
 
 
 def shuffled_batches(
-    rows: np.ndarray, steps: int, batch_size: int, random: np.random.Generator
+    rows: np.ndarray, steps: int, batch_size: int, random: Generator
 ) -> Iterator[np.ndarray]:
     """Batches of `rows`, shuffled anew in each epoch. An epoch's last batch may be short."""
     while steps > 0 and len(rows):
@@ -298,5 +212,5 @@ def shuffled_batches(
             yield order[start : start + batch_size]
 
 
-def _sample_of_size(random: np.random.Generator, population: int, size: int) -> np.ndarray:
+def _sample_of_size(random: Generator, population: int, size: int) -> np.ndarray:
     return np.sort(random.choice(population, size, replace=False))

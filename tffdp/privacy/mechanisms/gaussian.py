@@ -106,7 +106,7 @@ class Gaussian:
     # What it is charged, and what the statement says.
 
     def ledger(self) -> Ledger:
-        return samplers.sampler_of(self.plan).ledger(self.plan)
+        return self.plan.ledger
 
     def check(self) -> None:
         plan = self.plan

@@ -1,19 +1,15 @@
 """What a noise is, and the values that pass through it."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
 from tffdp.privacy.accounting.ledger import Ledger
-from tffdp.privacy.clipping import Clipper
-from tffdp.privacy.display import Description
+from tffdp.privacy.clipping import INITIAL_CLIP, Clipper
 from tffdp.privacy.noise import draws
 
 if TYPE_CHECKING:
-    from tffdp.privacy.noise.distributed import Grid
     from tffdp.privacy.plan import Plan
 
 
@@ -31,7 +27,7 @@ class Contribution(NamedTuple):
     votes: float = 0.0  # for adaptive clipping
     survivors: int = 0  # how many they are
 
-    def plus(self, other: Contribution) -> Contribution:
+    def plus(self, other: Self) -> "Contribution":
         """It adds in place, to this one's array."""
         total = self.total
         total += other.total
@@ -64,6 +60,10 @@ class Step(NamedTuple):
         return total
 
 
+Sum = tuple[np.ndarray, np.ndarray]  # of what some clients send, and their updates' norms
+Release = tuple[np.ndarray | None, PrivacyState]  # the mean update, if any, and the next state
+
+
 class Noise:
     """The same object adds the noise and says what that is charged.
 
@@ -72,8 +72,9 @@ class Noise:
     uses. It overrides `ledger` unless it adds independent Gaussian noise of the plan's multiplier.
     """
 
-    default_sampler = "poisson"
-    default_clip: float | str = "adaptive"
+    wording: str  # its section of wording.toml
+    only_sampler: str | None = None  # if its ledger covers no other
+    default_clip: float | str = INITIAL_CLIP
     is_at_server = False  # only then can the clip adapt, or the noise react
     is_plain_sum = False  # `encode` only clips and adds up, so a device may do that in its place
     is_correlated = False  # between rounds
@@ -81,10 +82,10 @@ class Noise:
     counts_weights = False  # ε depends on the plan's `dimension`
     allows_pld = True
     recurrence: draws.Recurrence | None = None
-    grid: Grid | None = None  # of a secure sum
+    grid: Any = None  # of a secure sum: see distributed.py
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, plan: "Plan", clipper: Clipper) -> None:
+        self.plan, self.clipper = plan, clipper
 
     # A round.
 
@@ -92,27 +93,22 @@ class Noise:
         """None if a client trains as it would without privacy."""
         return None
 
-    def encode(
-        self, updates: np.ndarray, clipper: Clipper, clip: float, senders: Senders
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The sum of what these clients send for their updates, and the updates' norms."""
-        return clipper.clipped_sum(updates, clip)
+    def encode(self, updates: np.ndarray, clip: float, senders: Senders) -> Sum:
+        """What these clients send for their updates, added up."""
+        return self.clipper.clipped_sum(updates, clip)
 
-    def draw(self, key: int, round_: int, size: int, factor: float) -> Any:
+    def draw(self, key: int, round_: int, factor: float) -> Any:
         """The random numbers that `decode` needs, with any noise among them times `factor`."""
-        return None
 
-    def decode(
-        self, summed: Contribution, drawn: Any, state: PrivacyState, round_: int
-    ) -> tuple[np.ndarray | None, PrivacyState]:
-        """The mean update, if the server may have one. The divisor never depends on who came."""
+    def decode(self, summed: Contribution, drawn: Any, state: PrivacyState, round_: int) -> Release:
+        """The divisor never depends on who came."""
         return summed.total / np.float32(self.plan.cohort_sizes[round_]), state
 
     def log_columns(self, survivors: int) -> dict[str, float]:
         """What it adds to the log of a round in which so many clients reported."""
         return {}
 
-    # What it is charged, and what is said of it.
+    # What it is charged.
 
     def check(self) -> None:
         """Refuses a plan that the ledger would not cover."""
@@ -121,16 +117,9 @@ class Noise:
         """Its cost, given what the sampler is charged with independent Gaussian noise."""
         return sampled
 
-    def describe(self, sampled: Description) -> Description:
-        return sampled
-
     def total(self) -> float:
         """The standard deviation, in clips, of the noise in the sum of all the mean updates."""
         return math.hypot(*np.divide(self.plan.noise_multipliers, self.plan.cohort_sizes))
-
-    @property
-    def name(self) -> str:
-        return self.plan.schedule_name
 
     @property
     def remembered_vectors(self) -> int:

@@ -7,27 +7,28 @@ step; as in TFF, the update is clipped here once, when it is complete.
 """
 
 import functools
+from typing import Any
 
 import numpy as np
 
 from tffdp import seeds
 from tffdp.privacy import clipping
 from tffdp.privacy.noise import draws
-from tffdp.privacy.noise.base import Contribution, Noise, PrivacyState
+from tffdp.privacy.noise.base import Contribution, Noise, PrivacyState, Release
 
 
 class Central(Noise):
+    wording = "central"
+    default_clip = "adaptive"
     is_at_server = True
     is_plain_sum = True
 
-    def draw(self, key: int, round_: int, size: int, factor: float) -> np.ndarray | None:
+    def draw(self, key: int, round_: int, factor: float) -> np.ndarray | None:
         if not self.plan.noise_multiplier:
             return None
-        return factor * draws.for_round(key, seeds.Stream.UPDATE_NOISE, round_, size)
+        return factor * draws.for_round(key, seeds.Stream.UPDATE_NOISE, round_, self.clipper.size)
 
-    def decode(
-        self, summed: Contribution, drawn: np.ndarray | None, state: PrivacyState, round_: int
-    ) -> tuple[np.ndarray | None, PrivacyState]:
+    def decode(self, summed: Contribution, drawn: Any, state: PrivacyState, round_: int) -> Release:
         """(Σ Δ + N(0, (zS)²)) / qW. With a recurrence, the noise partly cancels earlier noise."""
         if drawn is not None:
             if self.recurrence and self.recurrence.slots:

@@ -14,7 +14,6 @@ import numpy as np
 from tffdp.errors import UsageError
 from tffdp.privacy import samplers
 from tffdp.privacy.accounting.ledger import Ledger
-from tffdp.privacy.display import Description
 from tffdp.privacy.noise.central import Central
 from tffdp.privacy.noise.draws import Recurrence
 
@@ -23,7 +22,7 @@ _MOST_DEFAULT_BANDS = 64  # each is a copy of the weights
 
 
 class Correlated(Central, abc.ABC):
-    default_sampler = "cyclic"
+    only_sampler = "cyclic"  # which limits how often a client takes part
     is_correlated = True
     recurrence: Recurrence  # how a round's noise follows from a fresh draw and from earlier noise
 
@@ -43,16 +42,8 @@ class Correlated(Central, abc.ABC):
         return Ledger.of_one_gaussian(worst, sampled.noise)
 
     def check(self) -> None:
-        if not self.plan.sampler_type.has_fixed_order:
-            raise UsageError(
-                f"Mechanism {self.plan.mechanism} is covered only with the cyclic sampler, which "
-                "limits how often a client takes part. Leave sampler out."
-            )
         if self.plan.rounds > MOST_ROUNDS:
             raise UsageError(f"With correlated noise, rounds may be {MOST_ROUNDS:,} at most.")
-
-    def describe(self, sampled: Description) -> Description:
-        return sampled._replace(trust=f"{sampled.trust}, correlated between rounds (DP-FTRL)")
 
     def total(self) -> float:
         # Backward through the recurrence: how much of each remembered vector ends up in the sum.
@@ -70,7 +61,7 @@ class Correlated(Central, abc.ABC):
 class Tree(Correlated):
     """Kairouz et al. 2021: C has a row for each complete node of a binary tree over the rounds."""
 
-    name = "tree"
+    wording = "tree"
 
     @functools.cached_property
     def recurrence(self) -> Recurrence:
@@ -103,11 +94,8 @@ class Tree(Correlated):
 class Toeplitz(Correlated):
     """Kalinin and Lampert 2024: C is the square root of the prefix-sum matrix, cut to few bands."""
 
+    wording = "toeplitz"
     has_bands = True
-
-    @property
-    def name(self) -> str:
-        return f"toeplitz, bands={len(self.column)}"
 
     @functools.cached_property
     def column(self) -> np.ndarray:

@@ -6,11 +6,9 @@ rounded, as in Kairouz, Liu and Steinke 2021, "The Distributed Discrete Gaussian
 Federated Learning with Secure Aggregation". The sum is simulated: nothing is encrypted.
 """
 
-from __future__ import annotations
-
 import functools
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy import linalg
@@ -19,11 +17,9 @@ from tffdp import seeds
 from tffdp.errors import UsageError
 from tffdp.privacy.accounting.events import Skellam
 from tffdp.privacy.accounting.ledger import Ledger
-from tffdp.privacy.clipping import Clipper, norms_of
-from tffdp.privacy.display import Description
+from tffdp.privacy.clipping import norms_of
 from tffdp.privacy.noise import draws
-from tffdp.privacy.noise.base import Contribution, PrivacyState, Senders
-from tffdp.privacy.noise.local import IS_SIMULATED, AtClients
+from tffdp.privacy.noise.base import Contribution, Noise, PrivacyState, Release, Senders, Sum
 
 if TYPE_CHECKING:
     from tffdp.privacy.plan import Plan
@@ -38,11 +34,13 @@ _HADAMARD_BLOCK = 32
 class Grid:
     """The integers that a plan's clients send. Lengths are in steps of this grid."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: "Plan") -> None:
         n, z, k = plan.cohort_sizes[0], plan.noise_multiplier, _STANDARD_DEVIATIONS
         self.bits = plan.bits or DEFAULT_BITS
         self.dimension = d = padded(plan.dimension or DEFAULT_DIMENSION)
         self.min_survivors = plan.min_survivors or n
+        if plan.clip == "none":
+            raise UsageError("Trust distributed scales updates by their clip. Give a clip norm.")
         if self.min_survivors > n:
             raise UsageError(f"min_survivors may be the cohort, {n:,}, at most.")
         if n >= 2**self.bits:
@@ -57,6 +55,7 @@ class Grid:
         # A sum of the fewest survivors is charged. More survivors only add more noise.
         self.event = Skellam(l2, l2 * min(math.sqrt(d), l2), (sc * z) ** 2)
         self.share_variance = self.event.variance / self.min_survivors
+        self.growth, self.bits_sent = l2 / sc, self.bits * d
 
     def rounded(self, update: np.ndarray, clip: float, random: np.random.Generator) -> np.ndarray:
         """Rotates, and scales to `scaled_clip` at most. Then rounds at random, to within Δ₂."""
@@ -69,38 +68,36 @@ class Grid:
                 return rounded.astype(np.int64)
 
 
-class Distributed(AtClients):
+class Distributed(Noise):
+    wording = "distributed"
+    only_sampler = "cyclic"  # the server sees who takes part, so sampling would earn no credit
     counts_weights = True
     allows_pld = False
-    grid: Grid
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.grid = plan, Grid(plan)
+    @functools.cached_property
+    def grid(self) -> Grid:
+        return Grid(self.plan)
 
-    def encode(
-        self, updates: np.ndarray, clipper: Clipper, clip: float, senders: Senders
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def encode(self, updates: np.ndarray, clip: float, senders: Senders) -> Sum:
         """An update that is not finite counts as zero. Its client still adds its noise."""
         grid, norms = self.grid, norms_of(updates)
         signs = _signs(senders.key, senders.round, updates.shape[1])
         total = np.zeros(grid.dimension, np.int64)
         for update, norm, client in zip(updates, norms, senders.clients, strict=True):
             random = seeds.generator(senders.key, seeds.Stream.CLIENT_NOISE, senders.round, client)
-            if not clipper.is_flat:  # scaling to the grid is a flat clip in itself
-                update = clipper.clipped_sum(update[None], clip)[0]
+            if not self.clipper.is_flat:  # scaling to the grid is a flat clip in itself
+                update = self.clipper.clipped_sum(update[None], clip)[0]
             if np.isfinite(norm):
                 total += grid.rounded(update * signs, clip, random)
             if grid.share_variance:
                 total += draws.skellam(grid.share_variance, grid.dimension, random)
         return total & (2**grid.bits - 1), norms
 
-    def draw(self, key: int, round_: int, size: int, factor: float) -> np.ndarray:
+    def draw(self, key: int, round_: int, factor: float) -> np.ndarray:
         """The server draws no noise. These are the rotation's signs, which are no secret."""
-        return _signs(key, round_, size)
+        return _signs(key, round_, self.clipper.size)
 
-    def decode(
-        self, summed: Contribution, drawn: np.ndarray, state: PrivacyState, round_: int
-    ) -> tuple[np.ndarray | None, PrivacyState]:
+    def decode(self, summed: Contribution, drawn: Any, state: PrivacyState, round_: int) -> Release:
         grid, cohort = self.grid, self.plan.cohort_sizes[round_]
         if summed.survivors < grid.min_survivors:  # the sum has less noise than is charged
             return None, state
@@ -110,55 +107,19 @@ class Distributed(AtClients):
         return total * np.float32(state.clip / grid.scaled_clip / cohort), state
 
     def log_columns(self, survivors: int) -> dict[str, float]:
-        sent, is_released = (
-            self.grid.bits * self.grid.dimension,
-            survivors >= self.grid.min_survivors,
-        )
-        return {"bits_sent": sent, "survivors": survivors, "released": int(is_released)}
-
-    def check(self) -> None:
-        super().check()
-        if self.plan.clip == "none":
-            raise UsageError("Trust distributed scales updates by their clip. Give a clip norm.")
+        released = int(survivors >= self.grid.min_survivors)
+        return {"bits_sent": self.grid.bits_sent, "survivors": survivors, "released": released}
 
     def ledger(self, sampled: Ledger) -> Ledger:
         """A step for each participation, whether or not its round releases anything."""
         multipliers = sampled.noise * self.grid.scaled_clip / self.grid.l2
         return Ledger(self.grid.event, sampled.rates, sampled.steps, multipliers)
 
-    def describe(self, sampled: Description) -> Description:
-        grid, growth = self.grid, self.grid.l2 / self.grid.scaled_clip
-        return sampled._replace(
-            adjacency="the roster of clients stays the same, and one client sends a zero update, "
-            "but still its share of the noise (zero-out)",
-            noise="Skellam",
-            accountant="RDP, by the bound of Agarwal, Kairouz and Liu 2021. It counts the "
-            f"rounding, after which an update is at most {growth:.4g} clips long",
-            trust="the server sees only the sum of the clients' messages, modulo "
-            f"2^{grid.bits}. A client sends {grid.bits * grid.dimension:,} bits a round. The noise "
-            f"multiplier is that of a sum of {grid.min_survivors:,} clients. A round with fewer "
-            "releases nothing, and is still charged",
-            not_covered=(
-                f"Other clients that cheat: it is assumed that at least {grid.min_survivors:,} of "
-                "the clients in each sum add their share of the noise, and keep it secret.",
-                "The other clients of the same sum: each knows its own share, so toward it there "
-                "is one share less of noise, and ε is larger.",
-                "The secure sum is simulated. Nothing is encrypted, and the bits that a real "
-                "protocol adds are not counted.",
-                *sampled.not_covered,
-                IS_SIMULATED,
-            ),
-        )
-
     def total(self) -> float:
         cohort = self.plan.cohort_sizes[0]
         rounding = 1 / 6  # the variance that it adds to a coordinate, on average
         variance = cohort * (self.grid.share_variance + rounding) / self.grid.scaled_clip**2
         return math.sqrt(self.plan.rounds * variance) / cohort
-
-    @property
-    def name(self) -> str:
-        return f"distributed, {self.grid.bits} bits, dimension {self.grid.dimension:,}"
 
 
 def padded(weights: int) -> int:

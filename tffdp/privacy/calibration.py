@@ -15,7 +15,6 @@ import numpy as np
 from tffdp.declarations import keywords_from, picked
 from tffdp.errors import UsageError, one_of, real_number, whole_number
 from tffdp.privacy.accounting import search
-from tffdp.privacy.display import format_epsilon
 from tffdp.privacy.noise.distributed import DEFAULT_BITS, padded
 from tffdp.privacy.per_client import Budget, checked_budget, spending
 from tffdp.privacy.plan import Plan, PrivacyOptions, shown_as_conditional
@@ -123,12 +122,11 @@ def plan_for(
         if weights > padded(fields.setdefault("dimension", weights)):
             raise UsageError(f"The model has {weights:,} weights, more than dimension.")
 
+    if noise is not None and ratio:
+        fields["cohort"] = round(noise / ratio)
+    plan = draft_plan(clients, noise_multiplier=noise, **fields)
     if noise is None:
-        draft, budget = draft_plan(clients, **fields), epsilon or DEFAULT_EPSILON
-        plan = spend(draft, budget, ratio, "cohort" in fields, most_updates)
-    else:
-        by_ratio = {"cohort": round(noise / ratio)} if ratio else {}
-        plan = draft_plan(clients, noise_multiplier=noise, **fields, **by_ratio)
+        plan = spend(plan, epsilon or DEFAULT_EPSILON, ratio, "cohort" in fields, most_updates)
     if plan.noise_type.counts_weights and client_dropout and plan.min_survivors is None:
         from scipy import stats  # it is slow to load
 
@@ -171,8 +169,7 @@ def checked_plan(
 
 def fitted_to(plan: Plan, weights: int) -> Plan:
     """A distributed plan for a model of this size, with the least padding that keeps its ε."""
-    assert plan.dimension is not None
-    if (dimension := padded(weights)) > plan.dimension:
+    if (dimension := padded(weights)) > (plan.dimension or 0):
         raise UsageError(
             f"This plan's ε counts the rounding of {plan.dimension:,} weights, and the model has "
             f"{weights:,}. Make the plan with dimension={weights}."
@@ -237,14 +234,9 @@ def draft_plan(clients: Any, *, local_epochs: int | None = None, **fields: Any) 
         most = _DEFAULT_COHORT
     elif options.noise_type.counts_weights:  # as many as the sum has room for
         most = 2 ** (options.bits or DEFAULT_BITS) - 1
-    defaults: dict[str, Any] = {
-        "clients": count,
-        "cohort": min(count, most),
-        "noise_multiplier": 1.0,
-    }
-    if options.per_client_noise and "noise_multiplier" not in fields:
-        defaults["noise_factors"] = 1.0
-    return Plan(**defaults | fields)
+    if "noise_multiplier" not in fields:
+        fields.update(noise_multiplier=1.0, noise_factors=1.0 if options.per_client_noise else None)
+    return Plan(clients=count, cohort=fields.pop("cohort", min(count, most)), **fields)
 
 
 def public_fields(clients: Clients, options: PrivacyOptions) -> dict[str, Any]:
@@ -263,14 +255,13 @@ def roster_of(clients: Clients) -> tuple[tuple[int, ...], tuple[tuple[int, ...],
     """Each client's number of persons, and each set of clients that have a person in common."""
     if clients.persons is None:
         raise UsageError("Unit person needs to know whose each row is. Load with person_column.")
-    sizes, clients_of = [], collections.defaultdict(list)
-    for client in range(len(clients.ids)):
-        persons = np.unique(clients.persons[clients.rows_of(client)]).tolist()
-        sizes.append(len(persons))
+    held = [set(clients.persons[clients.rows_of(i)].tolist()) for i in range(len(clients.ids))]
+    clients_of = collections.defaultdict(list)
+    for client, persons in enumerate(held):
         for person in persons:
             clients_of[person].append(client)
     overlaps = {tuple(each) for each in clients_of.values() if len(each) > 1}
-    return tuple(sizes), tuple(sorted(overlaps)) or None
+    return tuple(map(len, held)), tuple(sorted(overlaps)) or None
 
 
 @functools.lru_cache(maxsize=256)  # a sweep asks for the same plan in cell after cell
@@ -287,8 +278,7 @@ def _with_least_noise(draft: Plan, epsilon: float) -> Plan:
             raise
         raise search.OutOfReach(
             f"{error} Rounding {draft.dimension:,} weights to {draft.bits} bits costs that much. "
-            "Use more bits, fewer rounds, a smaller cohort or a smaller model, whose number of "
-            "weights a plan alone takes as dimension."
+            "Use more bits, fewer rounds, a smaller cohort, or a smaller model (`dimension`)."
         ) from None
 
 
@@ -299,14 +289,11 @@ def _with_smallest_cohort(draft: Plan, epsilon: float, ratio: float) -> Plan:
         noise = min(float(f"{ratio * cohort:.12g}"), search.MOST_NOISE / 2)
         return dataclasses.replace(draft, cohort=cohort, noise_multiplier=noise)
 
-    everyone = at(draft.clients)
-    if everyone.epsilon() > epsilon:
-        needed = least_noise_ratio(draft, epsilon)
+    if at(draft.clients).epsilon() > epsilon:
+        needed = search.round_up(least_noise_ratio(draft, epsilon), 2)
         raise UsageError(
             f"No cohort of {draft.clients:,} clients meets ε = {epsilon:g} at noise ratio "
-            f"{ratio:g}: even all of them cost ε = {format_epsilon(everyone.epsilon(), 2)}. Raise "
-            f"the ratio to {search.round_up(needed, 2):g} or more, give a cohort instead, or "
-            "leave both out."
+            f"{ratio:g}. Raise the ratio to {needed:g} or more, or give a cohort, or neither."
         )
     # Bisection returns a cohort that it has checked, or else everyone.
     smaller = range(1, draft.clients)
@@ -342,8 +329,6 @@ def _with_quietest_cohort(draft: Plan, epsilon: float, most_updates: int) -> Pla
     with contextlib.suppress(search.OutOfReach):  # few bits allow only few participations
         for cohort in cohorts[1:]:
             plans.append(with_cohort(cohort))
-    noise = [plan.total_noise() for plan in plans]
-    chosen = next(
-        plan for plan, each in zip(plans, noise, strict=True) if each <= 1.03 * min(noise)
-    )
+    least = min(plan.total_noise() for plan in plans)
+    chosen = next(plan for plan in plans if plan.total_noise() <= 1.03 * least)
     return with_cohort(max(chosen.cohort, draft.min_survivors or 1), draft.min_survivors)

@@ -5,8 +5,6 @@ Clipping", Algorithm 1: the clip moves toward the median norm, by a noised count
 that are under it.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import math
@@ -62,7 +60,7 @@ class Clipper:
         self._sizes = [math.prod(shape) for shape in shapes]
         starts = list(itertools.accumulate(self._sizes, initial=0))
         bounds = list(itertools.pairwise(itertools.accumulate(counts, initial=0)))
-        self._arrays = [range(first, end) for first, end in bounds]
+        self._arrays = [slice(first, end) for first, end in bounds]
         self._places = [slice(starts[first], starts[end]) for first, end in bounds]
         self.size, self.is_flat = starts[-1], self._shares == [1.0]
 
@@ -76,10 +74,8 @@ class Clipper:
             xp: The library of those arrays: `numpy` or `keras.ops`.
         """
         padded = [each + LEAST_SQUARE * n for each, n in zip(squares, self._sizes, strict=True)]
-        of_groups = [sum(padded[i] for i in arrays) for arrays in self._arrays]
-        factors, norms = self._group_factors(of_groups, clip, xp)
-        pairs = zip(factors, self._arrays, strict=True)
-        return [factor for factor, arrays in pairs for _ in arrays], norms
+        factors, norms = self._group_factors([sum(padded[at]) for at in self._arrays], clip, xp)
+        return [factors[g] for g, at in enumerate(self._arrays) for _ in padded[at]], norms
 
     def clipped_sum(self, rows: np.ndarray, clip: float) -> tuple[np.ndarray, np.ndarray]:
         """The sum of the clipped rows, and their norms. A row that is not finite counts as zero."""
@@ -134,12 +130,12 @@ def clipped_sum(rows: np.ndarray, clip: float) -> tuple[np.ndarray, np.ndarray]:
     return np.dot(clip_factors(norms, clip), rows), norms  # on one row, `@` is far slower
 
 
-def planned_clip(plan: Plan, round_: int) -> float:
+def planned_clip(plan: "Plan", round_: int) -> float:
     """The round's clip norm. Under adaptive clipping, only the first round's is planned."""
     return plan.clip_in(round_)
 
 
-def count_noise(plan: Plan) -> np.ndarray:
+def count_noise(plan: "Plan") -> np.ndarray:
     """σ_b: each round's standard deviation of the noise on the count of unclipped updates."""
     if plan.count_noise is not None:
         return np.full(plan.rounds, plan.count_noise)
@@ -149,7 +145,7 @@ def count_noise(plan: Plan) -> np.ndarray:
     return np.maximum(0.05 * np.array(plan.cohort_sizes), 2 * max(plan.noise_multipliers))
 
 
-def update_noise(plan: Plan) -> np.ndarray:
+def update_noise(plan: "Plan") -> np.ndarray:
     """z_Δ: each round's multiplier on the updates, so that with the count they cost z together.
 
     This is Andrew et al. 2021, Theorem 1. Beside correlated noise, the count's noise stays
@@ -162,7 +158,7 @@ def update_noise(plan: Plan) -> np.ndarray:
     return (noise**-2 - (2 * count_noise(plan)) ** -2) ** -0.5
 
 
-def least_voting_norm(plan: Plan) -> float:
+def least_voting_norm(plan: "Plan") -> float:
     """A shorter update has no vote in the count.
 
     DP-FTRL's analysis replaces a client's updates by zeros. If those voted, a client could move
@@ -171,7 +167,7 @@ def least_voting_norm(plan: Plan) -> float:
     return CLIP_RANGE[0] / 100 if plan.sampler_type.has_fixed_order else 0.0
 
 
-def votes(plan: Plan, norms: np.ndarray, clip: float) -> float:
+def votes(plan: "Plan", norms: np.ndarray, clip: float) -> float:
     """The sum of +1/2 for each update under the clip, and -1/2 for each over it."""
     norms = np.where(np.isfinite(norms), norms, 0)
     voting = norms[norms >= least_voting_norm(plan)]

@@ -43,7 +43,11 @@ def parse_budget(text: str) -> Budget:
 
 def spending(draft: "Plan", budget: Budget) -> "Plan":
     """The draft with each client's noise calibrated to its budget."""
-    noise = _least_noise(draft, tuple(_in_order(budget, client_names(draft))))
+    ids = client_names(draft)
+    budgets = budget if isinstance(budget, Mapping) else dict.fromkeys(ids, budget)
+    if odd := sorted(set(budgets) ^ set(ids)):
+        raise UsageError(f"epsilon must name just {listing(ids)}: check {listing(odd)}.")
+    noise = _least_noise(draft, tuple(budgets[client] for client in ids))
     largest = max(noise)
     # Rounded up, so that the product is never under what was accounted.
     factors = [min(np.nextafter(each / largest, 2), 1) for each in noise]
@@ -62,7 +66,6 @@ def equalising_factors(plan: "Plan") -> list[float]:
 def epsilons(plan: "Plan", rounds: int) -> list[float]:
     """Each client's own ε after so many rounds."""
     ledger = plan.ledger.part(slice(rounds))
-    assert ledger.account_of is not None
     by_account = [_epsilon(plan, part) for part in ledger.by_noise()]
     return [by_account[account] for account in ledger.account_of]
 
@@ -71,7 +74,6 @@ def epsilons(plan: "Plan", rounds: int) -> list[float]:
 def _least_noise(draft: "Plan", budgets: tuple[float, ...]) -> list[float]:
     """Each client's multiplier. The draft's factors must all be 1."""
     unit_noise = dataclasses.replace(draft, noise_multiplier=1.0).ledger
-    assert unit_noise.account_of is not None
     cases = list(zip(unit_noise.account_of.tolist(), budgets, strict=True))
     if len(set(cases)) > _MOST_LEDGERS:
         raise UsageError(
@@ -82,13 +84,11 @@ def _least_noise(draft: "Plan", budgets: tuple[float, ...]) -> list[float]:
     @functools.cache
     def least(account: int, budget: float) -> float:
         own = unit_noise.of_account(account)
-        if not own.steps.any():  # it never takes part
-            return 0.0
 
         def epsilon_at(noise: float) -> float:
             return _epsilon(draft, dataclasses.replace(own, noise=noise * own.noise))
 
-        return search.least_noise(epsilon_at, budget, own.noise.min())
+        return search.least_noise(epsilon_at, budget, own.noise.min()) if own.steps.any() else 0.0
 
     noise = [least(*case) for case in cases]
     return [each or max(noise) for each in noise]
@@ -103,11 +103,3 @@ def _epsilon(plan: "Plan", ledger: Ledger) -> float:
 def client_names(plan: "Plan") -> Sequence[str]:
     """The clients' ids or, in a plan made from a list of sizes, their places in it."""
     return plan.client_ids or [str(client) for client in range(plan.clients)]
-
-
-def _in_order(budget: Budget, ids: Sequence[str]) -> list[float]:
-    if not isinstance(budget, Mapping):
-        return [budget] * len(ids)
-    if odd := sorted(set(budget) ^ set(ids)):
-        raise UsageError(f"epsilon must name just {listing(ids)}: check {listing(odd)}.")
-    return [budget[client] for client in ids]

@@ -15,9 +15,8 @@ import numpy as np
 from tffdp.declarations import Check, Declared, choice, positive, setting, share, switch, whole
 from tffdp.errors import UsageError, one_of, real_number, whole_number
 from tffdp.privacy import accounting, per_client, schedules, wording
-from tffdp.privacy.accounting import ACCOUNTANTS
+from tffdp.privacy.accounting import ACCOUNTANTS, search
 from tffdp.privacy.accounting.ledger import Ledger
-from tffdp.privacy.accounting.search import LEAST_NOISE, MOST_NOISE
 from tffdp.privacy.clipping import CLIP_RANGE, INITIAL_CLIP
 from tffdp.privacy.display import conditional_note, format_epsilon
 from tffdp.privacy.mechanism import MECHANISMS, TRUSTS, Mechanism
@@ -42,8 +41,7 @@ class PrivacyOptions(Declared):
     """The settings that `Plan`, `calibrate` and `train` all take."""
 
     unit: str = setting(
-        "What is protected: a whole client, one example, or a person with all their rows "
-        "(default client).",
+        "What is protected: a whole client (the default), an example, or a person and their rows.",
         choice(("client", "example", "person")),
         default="client",
         common=True,
@@ -55,8 +53,7 @@ class PrivacyOptions(Declared):
         default="central",
     )
     bits: int | None = setting(
-        "For each weight in the secure sum, under distributed trust (default 16).",
-        whole(least=4, most=32),
+        "For each weight, under distributed trust (default 16).", whole(least=4, most=32)
     )
     min_survivors: int | None = setting(
         "The fewest clients whose sum is released, under distributed trust (default: the cohort, "
@@ -84,20 +81,17 @@ class PrivacyOptions(Declared):
         parse=str,
     )
     mechanism: str = setting(
-        f"The kind of noise and clipping: {', '.join(MECHANISMS)} (default independent). tree and "
-        "toeplitz are DP-FTRL.",
+        f"The kind of noise and clipping: {', '.join(MECHANISMS)} (default independent).",
         choice(MECHANISMS),
         default="independent",
     )
     bands: int | None = setting(
-        "How many rounds' noise toeplitz links (default: the rounds between a client's "
-        "participations).",
+        "How many rounds' noise toeplitz links (default: the rounds between a client's turns).",
         whole(most=5000),
     )
     sampler: str | None = setting(
-        "poisson, fixed for cohorts of an exact size, or cyclic for a fixed order, whose ε is that "
-        "of no sampling (default poisson; cyclic for DP-FTRL or an untrusted server; fixed at "
-        "example and person level).",
+        "poisson, fixed for cohorts of an exact size, or cyclic for a fixed order, with no credit "
+        "for sampling (default poisson, unless the unit, trust or mechanism needs another).",
         choice(SAMPLERS),
     )
     clip: float | str | ByRound | None = setting(
@@ -180,23 +174,21 @@ class Plan(PrivacyOptions):
 
     def __post_init__(self) -> None:
         self._check("clients", whole(most=10**10))
-        self._check("rounds", whole(most=MOST_ROUNDS))
-        self._check("noise_multiplier", positive(zero=True, below=MOST_NOISE))
+        self._check("noise_multiplier", positive(zero=True, below=search.MOST_NOISE))
         super().__post_init__()
+        self._check("rounds", whole(most=min(MOST_ROUNDS, self.noise_type.most_rounds)))
         self._check_each("cohort", whole(most=self.clients), self.rounds)
         if isinstance(self.schedule, str):
             self._set("schedule", schedules.standard_spelling(self.schedule))
         else:
-            self._check_each("schedule", positive(below=MOST_NOISE), self.rounds)
+            self._check_each("schedule", positive(below=search.MOST_NOISE), self.rounds)
         self._set("sampler", self.sampler or self.noise_type.only_sampler or "poisson")
         self._check_clip()
         self._check_that_fields_apply()
         if self.is_dp_sgd:
             self._check_clients()
-        mechanism = Mechanism(self)
-        mechanism.noise.check()
-        mechanism.sampler.check()
-        if grid := mechanism.noise.grid:
+        self.sampler_type(self).check()
+        if grid := Mechanism(self).noise.grid:
             self._set("bits", grid.bits)
             self._set("dimension", grid.dimension)
         if self.per_client_noise and self.noise_factors is None:
@@ -212,18 +204,13 @@ class Plan(PrivacyOptions):
     @functools.cached_property
     def epsilons(self) -> tuple[float, ...]:
         """ε after each round."""
-        if not self._is_private:
-            return (math.inf,) * self.rounds
-        curve = self._worst(lambda part: ACCOUNTANTS[self.accountant].epsilons(part, self.delta))
+        curve = self._worst(ACCOUNTANTS[self.accountant].epsilons, self.delta)
         return (*np.minimum(curve[:-1], self._final_epsilon).tolist(), self._final_epsilon)
 
     def deltas(self, epsilon: float) -> tuple[float, ...]:
         """δ after each round, at a fixed ε."""
         epsilon = real_number("epsilon", epsilon, zero=True)
-        if not self._is_private:
-            return (1.0,) * self.rounds
-        deltas = self._worst(lambda part: ACCOUNTANTS[self.accountant].deltas(part, epsilon))
-        return tuple(deltas.tolist())
+        return tuple(self._worst(ACCOUNTANTS[self.accountant].deltas, epsilon).clip(0, 1).tolist())
 
     def rounds_within(self, epsilon: float) -> int:
         """How many rounds can run without passing `epsilon`."""
@@ -307,22 +294,19 @@ class Plan(PrivacyOptions):
     def __repr__(self) -> str:
         epsilon, words = format_epsilon(self.epsilon()), wording.describe(self, self.rounds)
         text = wording.WORDING["statement"]["summary"].format(**words, epsilon=epsilon)
-        conditions = self._is_private and vars(self).get("_conditions")
+        conditions = self.epsilon() < math.inf and vars(self).get("_conditions")
         return f"{text}\n{'note':<17}{conditional_note(conditions)}" if conditions else text
-
-    @property
-    def _is_private(self) -> bool:
-        return min(self.noise_multipliers) * np.min(self.noise_factors or 1) >= LEAST_NOISE
 
     @functools.cached_property
     def _final_epsilon(self) -> float:
-        if not self._is_private:
-            return math.inf
-        epsilons = ACCOUNTANTS[self.accountant].epsilons
-        return float(self._worst(lambda part: epsilons(part, self.delta, last_only=True))[0])
+        last = functools.partial(ACCOUNTANTS[self.accountant].epsilons, last_only=True)
+        return float(self._worst(last, self.delta)[-1])
 
-    def _worst(self, account: Callable[[Ledger], np.ndarray]) -> np.ndarray:
-        return np.max([account(part) for part in self.ledger.by_noise()], axis=0)
+    def _worst(self, account: Callable[[Ledger, float], np.ndarray], at: float) -> np.ndarray:
+        """The largest of any client's figures, round by round. Too little noise counts as none."""
+        if not min(self.noise_multipliers) * np.min(self.noise_factors or 1) >= search.LEAST_NOISE:
+            return np.full(self.rounds, math.inf)
+        return np.max([account(part, at) for part in self.ledger.by_noise()], axis=0)
 
     def _check_clip(self) -> None:
         self._set("clip", self.noise_type.default_clip if self.clip is None else self.clip)
@@ -409,8 +393,7 @@ def protects_clients(plan: Plan) -> bool:
 
 def _clip_norm(name: str, value: object) -> float:
     least, most = CLIP_RANGE
-    norm = real_number(name, value, below=most)
-    if norm < least:
+    if (norm := real_number(name, value, below=most)) < least:
         raise UsageError(f"{name} must be at least {least:g}, not {norm:g}.")
     return norm
 

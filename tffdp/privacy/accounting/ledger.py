@@ -29,7 +29,7 @@ class Ledger:
     steps: np.ndarray
     noise: np.ndarray
     is_replace_one: bool = False
-    account_of: np.ndarray | None = None
+    account_of: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(1, int))
     noise_factors: np.ndarray | None = None
     joint: tuple[tuple[int, ...], ...] = ()
 
@@ -70,9 +70,7 @@ class Ledger:
     @functools.cached_property
     def mechanisms(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The distinct (rate, noise) pairs, and the index of each account's pair in each round."""
-        noise = self.noise
-        if self.noise_factors is not None:
-            noise = np.outer(self.noise_factors, noise)
+        noise = np.outer(1 if self.noise_factors is None else self.noise_factors, self.noise)
         # Complex numbers make np.unique compare pairs, much faster than axis=0 does.
         pairs, index = np.unique(self.rates + 1j * noise, return_inverse=True)
         return pairs.real, pairs.imag, index.reshape(self.steps.shape)

@@ -92,8 +92,7 @@ def _worst_account(
     if len(ledger.charges) > _MOST_ACCOUNTS:
         raise UsageError(
             f"The pld accountant follows at most {_MOST_ACCOUNTS} clients that differ in size or "
-            "in their rounds, or sets of them that share a person, and this plan has "
-            f"{len(ledger.charges):,}. Use accountant rdp."
+            f"rounds, or sets that share a person, not {len(ledger.charges):,}. Use accountant rdp."
         )
     ledger = ledger.rounded_down(_MOST_LEVELS)
     rates, noise, index = ledger.mechanisms

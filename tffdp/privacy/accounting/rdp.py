@@ -24,6 +24,8 @@ _COARSE_LEVELS = 256
 _MOST_TERMS = 1000  # of a fractional order's infinite series
 _BLOCK = 25
 
+_WithOrders = tuple[np.ndarray, np.ndarray]  # a figure for each round, and the order that gave it
+
 # dp-accounting warns about each order that it gives up on, though the result stays valid.
 logging.getLogger("absl").addFilter(lambda record: "log_a_frac" not in str(record.msg))
 
@@ -75,18 +77,14 @@ def skellam(order: float, sums: events.Skellam) -> float:
     return order * l2**2 / (2 * variance) + excess
 
 
-def _epsilons_and_orders(
-    ledger: Ledger, delta: float, last_only: bool
-) -> tuple[np.ndarray, np.ndarray]:
+def _epsilons_and_orders(ledger: Ledger, delta: float, last_only: bool) -> _WithOrders:
     def convert(order: float, divergence: np.ndarray) -> np.ndarray:
         return np.maximum(divergence + conversion_cost(order, delta), 0)
 
     return _at_best_order(ledger, convert, last_only)
 
 
-def _at_best_order(
-    ledger: Ledger, convert: Callable[[float, np.ndarray], np.ndarray], last_only: bool
-) -> tuple[np.ndarray, np.ndarray]:
+def _at_best_order(ledger: Ledger, convert: Callable, last_only: bool) -> _WithOrders:
     """The worst account's least `convert(order, divergence so far)`, and that order, by round."""
     best = np.full((len(ledger.charges), 1 if last_only else len(ledger.noise)), np.inf)
     orders = np.full(best.shape[1], float(_WHOLE_ORDERS[0]))

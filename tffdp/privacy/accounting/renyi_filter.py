@@ -38,10 +38,7 @@ class RenyiFilter:
         """The filter follows one account, in which every round is an event of its own."""
         is_sampled = plan.noise_type.is_at_server and plan.sampler_type.is_secret
         if not (is_sampled and plan.accountant == "rdp" and plan.epsilon() < math.inf):
-            raise UsageError(
-                "react needs a Rényi filter, which covers only private client-level plans with "
-                "trust central, accountant rdp, independent noise and sampled cohorts."
-            )
+            raise UsageError("react needs sampled cohorts, noise at the server, and rdp.")
 
     def admit(self, noise: float) -> bool:
         """Charges the next round at this noise multiplier, unless that would pass the budget."""

@@ -1,6 +1,7 @@
 """What a noise is, and the values that pass through it."""
 
 import math
+import operator
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -29,9 +30,7 @@ class Contribution(NamedTuple):
 
     def plus(self, other: Self) -> "Contribution":
         """It adds in place, to this one's array."""
-        total = self.total
-        total += other.total
-        return Contribution(total, self.votes + other.votes, self.survivors + other.survivors)
+        return Contribution(*map(operator.iadd, self, other))
 
 
 class Senders(NamedTuple):
@@ -81,6 +80,7 @@ class Noise:
     has_bands = False
     counts_weights = False  # ε depends on the plan's `dimension`
     allows_pld = True
+    most_rounds: float = math.inf
     recurrence: draws.Recurrence | None = None
     grid: Any = None  # of a secure sum: see distributed.py
 
@@ -109,9 +109,6 @@ class Noise:
         return {}
 
     # What it is charged.
-
-    def check(self) -> None:
-        """Refuses a plan that the ledger would not cover."""
 
     def ledger(self, sampled: Ledger) -> Ledger:
         """Its cost, given what the sampler is charged with independent Gaussian noise."""

@@ -11,19 +11,18 @@ import math
 
 import numpy as np
 
-from tffdp.errors import UsageError
 from tffdp.privacy import samplers
 from tffdp.privacy.accounting.ledger import Ledger
 from tffdp.privacy.noise.central import Central
 from tffdp.privacy.noise.draws import Recurrence
 
-MOST_ROUNDS = 5000  # the accounting takes time by the square of the rounds
 _MOST_DEFAULT_BANDS = 64  # each is a copy of the weights
 
 
 class Correlated(Central, abc.ABC):
     only_sampler = "cyclic"  # which limits how often a client takes part
     is_correlated = True
+    most_rounds = 5000  # the accounting takes time by the square of the rounds
     recurrence: Recurrence  # how a round's noise follows from a fresh draw and from earlier noise
 
     @abc.abstractmethod
@@ -40,10 +39,6 @@ class Correlated(Central, abc.ABC):
             participations = samplers.is_due(place, clients, cohort, np.arange(rounds))
             worst = np.maximum(worst, np.cumsum(self.squares(participations.astype(float))))
         return Ledger.of_one_gaussian(worst, sampled.noise)
-
-    def check(self) -> None:
-        if self.plan.rounds > MOST_ROUNDS:
-            raise UsageError(f"With correlated noise, rounds may be {MOST_ROUNDS:,} at most.")
 
     def total(self) -> float:
         # Backward through the recurrence: how much of each remembered vector ends up in the sum.

@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # A file stays with one worker, so that its costly fixtures are made once.
-PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+PYTEST := -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+QUICK := -m "not slow and not exhaustive"
+TFF := --no-deps --ignore-requires-python -r requirements-tff.txt
 
-.PHONY: run notebook gpu test test-slow test-exhaustive lint
+.PHONY: run notebook colab gpu test test-newest test-slow test-exhaustive lint
 
 run: .venv/installed
 	$(BIN)/python examples/first_run.py
@@ -11,22 +13,31 @@ run: .venv/installed
 notebook: .venv/installed
 	$(BIN)/jupyter lab notebooks
 
+# For whoever hosts the kit: make colab REPOSITORY=URL [BRANCH=NAME], and commit what it changes.
+colab:
+	@$(PYTHON) .ci/colab.py "$$REPOSITORY" "$$BRANCH"
+
 # In the environment at hand, such as Colab's, and on the framework that KERAS_BACKEND names.
 gpu:
 	$(PYTHON) benchmarks/gpu.py
 
 test: .venv/installed-dev
-	$(PYTEST) -m "not slow and not exhaustive"
+	$(BIN)/python $(PYTEST) $(QUICK)
+
+# On the versions that a plain `pip install .` picks. Delete .venv-newest to pick them again.
+test-newest: .venv-newest/installed
+	.venv-newest/bin/python $(PYTEST) $(QUICK)
 
 test-slow: .venv/installed-dev
-	$(PYTEST) -m slow
+	$(BIN)/python $(PYTEST) -m slow
 
 test-exhaustive: .venv/installed-dev
-	$(PYTEST) -m exhaustive
+	$(BIN)/python $(PYTEST) -m exhaustive
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 .venv/installed: requirements.txt requirements-tff.txt pyproject.toml
@@ -34,9 +45,15 @@ lint: .venv/installed-dev
 		"The pinned packages need Python 3.11 to 3.13. Name one, as in: make run PYTHON=python3.13")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -r requirements.txt
-	$(BIN)/pip install --no-deps --ignore-requires-python -r requirements-tff.txt
+	$(BIN)/pip install $(TFF)
 	touch $@
 
-.venv/installed-dev: .venv/installed requirements-dev.txt
+.venv/installed-dev: .venv/installed requirements-dev.txt requirements-test.txt
 	$(BIN)/pip install -r requirements-dev.txt
+	touch $@
+
+.venv-newest/installed: requirements-test.txt requirements-tff.txt pyproject.toml
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install -e ".[app,explain,jax,ray,tff]" -r requirements-test.txt
+	.venv-newest/bin/pip install $(TFF)
 	touch $@

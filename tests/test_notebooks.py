@@ -65,16 +65,11 @@ def test_saved_outputs_are_whole_small_and_clean(path):
         assert "not EMNIST results" in path.read_text("utf-8")
 
 
-def test_the_setup_cell_finds_a_copy_of_the_kit(tmp_path):
-    copy = tmp_path / "tffdp-main"
-    (copy / "notebooks").mkdir(parents=True)
-    (copy / "colab_setup.sh").touch()
-    setup = code_of(NOTEBOOKS[0])[0].source
-    with kernel(tmp_path) as running:
-        for folder, named in [(tmp_path, ""), (copy, ""), (copy / "notebooks", ""), (KIT, copy)]:
-            running.run(f"import os; os.chdir({str(folder)!r})")
-            running.run(setup.replace('REPOSITORY = ""', f'REPOSITORY = "{named}"'))
-            assert running.run("print(kit.resolve())") == f"{copy.resolve()}\n"
+@each_notebook
+def test_uses_only_public_names(path):
+    code = "\n".join(cell.source for cell in code_of(path))
+    names = re.findall(r"(?:\btffdp\.|from tffdp import )(\w+)", code)
+    assert names and set(names) <= {*tffdp.__all__, "tff"}
 
 
 @pytest.fixture

@@ -43,12 +43,8 @@ class Work:
     def batches(self) -> list[np.ndarray]:
         """The rows of each step."""
         job, clients = self.job, self.job.data.train
-        rows, steps, size = (
-            clients.rows_of(self.index),
-            job.steps(self.index),
-            job.settings.batch_size,
-        )
-        if job.sizes[self.index] <= size:  # there is nothing to draw
+        rows, steps = clients.rows_of(self.index), job.steps(self.index)
+        if job.sizes[self.index] <= (size := job.settings.batch_size):  # there is nothing to draw
             return [rows] * steps
         persons = clients.persons[rows] if job.plan.is_by_person else None
         random = self.random(seeds.Stream.BATCHES)
@@ -63,9 +59,8 @@ class Work:
         if job.plan.is_by_person:  # each person's mean gradient is clipped
             persons, total = job.data.train.persons[rows], np.zeros_like(weights)
             for own in (persons == person for person in np.unique(persons)):
-                total += clipper.clipped_sum(
-                    self.raw_gradient(weights, x[own], y[own])[None], clip
-                )[0]
+                mean = self.raw_gradient(weights, x[own], y[own])
+                total += clipper.clipped_sum(mean[None], clip)[0]
         else:
             x, random = network.prepare(x), self.random(seeds.Stream.LAYERS)
             total, tally = network.clipped_gradient_sum(weights, x, y, random, clipper, clip)

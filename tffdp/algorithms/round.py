@@ -125,5 +125,5 @@ def federated_round(job: Job, state: State, noise_factor: float = 1.0) -> tuple[
     # Under client-level privacy `unclipped` is empty: an algorithm that fills it is refused.
     server = Server(job, state, summed.unclipped)
     stepped = job.algorithm.server_update(server, layout.split(mean))
-    weights = layout.join_checked("What server_update returns", stepped)
+    weights = layout.join_checked("What server_update or server_step returns", stepped)
     return dataclasses.replace(after, weights=weights, server=server.kept()), summed.metrics

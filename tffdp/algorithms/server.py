@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 ADAM_DECAY = 0.999
 ADAM_EPSILON = 1e-7
+_MOMENTS = {"momentum", "second_moment"}
 
 
 class Server:
@@ -31,15 +32,12 @@ class Server:
         self.layout, self.unclipped = job.network.layout, unclipped
         self.weights = self.layout.split(state.weights.copy())
         self.state = states.unpacked(state.server, states.ON_SERVER)
-        self._moments = {
-            k: a for k, a in state.server.items() if not k.startswith(states.ON_SERVER)
-        }
+        self._moments = {name: state.server[name] for name in _MOMENTS & state.server.keys()}
 
     def step(self, mean: Weights) -> Weights:
         """θ + Δ in McMahan et al. 2018, which is the optimizer sgd at a rate of 1."""
         if own_step := self.settings.server_step:
-            stepped = own_step(self.weights, mean, self.round)
-            return self.layout.split(self.layout.join_checked("What server_step returns", stepped))
+            return own_step(self.weights, mean, self.round)
         weights = self.layout.join_checked("server.weights", self.weights)
         weights += self._move(self.layout.join_checked("The mean", mean))
         return self.layout.split(weights)

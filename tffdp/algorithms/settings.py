@@ -17,6 +17,7 @@ from tffdp.privacy.plan import Plan
 _count = declarations.whole(most=10**7)
 _at_least_zero = positive(zero=True)
 _below_one = positive(zero=True, below=1)
+_STEPS = {"client_update": 1, "server_update": 2}  # and their numbers of arguments
 _BY_ROUND = "In Python, also a list, or a function of the round, counted from 0."
 
 
@@ -50,12 +51,9 @@ def _algorithm(name: str, value: object) -> object:
     kind = type(value)
     if not getattr(value.traits, "is_own_code", False):  # its promises would be taken on trust
         raise UsageError(f"{kind.__name__} sets traits, which only an algorithm with a name may.")
-    function_of(1)("client_update", value.client_update)
-    function_of(2)("server_update", value.server_update)
-    if (kind.client_update, kind.server_update) == (
-        Algorithm.client_update,
-        Algorithm.server_update,
-    ):
+    for step, arguments in _STEPS.items():
+        function_of(arguments)(step, getattr(value, step))
+    if all(getattr(kind, step) is getattr(Algorithm, step) for step in _STEPS):  # a misspelt name
         raise UsageError(f"{kind.__name__} must define client_update, server_update or both.")
     return value
 
@@ -102,9 +100,7 @@ class ServerSettings(Overridable):
         default="momentum",
     )
     server_lr: float = setting(
-        f"The server's learning rate (default 1; 0.01 for adam). {_BY_ROUND}",
-        _rate,
-        default=1.0,
+        f"The server's learning rate (default 1; 0.01 for adam). {_BY_ROUND}", _rate, default=1.0
     )
     server_momentum: float = setting(
         "The server's momentum, or Adam's first decay (default 0.9).", _below_one, default=0.9
@@ -153,19 +149,15 @@ class RoundSettings(ServerSettings, ClientSettings):
             if "server_momentum" in self.given and self.server_momentum:
                 raise UsageError("Server optimizer sgd has no momentum. Leave server_momentum out.")
             return settings.with_defaults(server_momentum=0.0)
-        is_adam = (
-            settings.server_optimizer == "adam"
-        )  # its steps are about server_lr in each weight
+        # Adam's steps are about server_lr in every weight.
+        is_adam = settings.server_optimizer == "adam"
         return settings.with_defaults(server_lr=0.01) if is_adam else settings
 
     def with_rate_schedules(self, rounds: int) -> Self:
         """Evaluates each rate that is a function or a list. A function is called only here."""
-        given = {name: getattr(self, name) for name in ("client_lr", "server_lr")}
-        schedules = {
-            name: _rate_by_round(name, rate, rounds)
-            for name, rate in given.items()
-            if not isinstance(rate, float)
-        }
+        given = {"client_lr": self.client_lr, "server_lr": self.server_lr}
+        varying = [name for name, rate in given.items() if not isinstance(rate, float)]
+        schedules = {name: _rate_by_round(name, given[name], rounds) for name in varying}
         largest: dict[str, Any] = {name: max(rates) for name, rates in schedules.items()}
         settings = dataclasses.replace(self, rate_schedules=schedules, **largest)
         return settings.with_defaults(server_decay=0.0) if "server_lr" in schedules else settings

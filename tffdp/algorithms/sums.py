@@ -1,7 +1,7 @@
 """What a backend gives back: the sum over some of a round's clients."""
 
-import dataclasses
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -11,34 +11,32 @@ from tffdp.models.layout import Tally
 from tffdp.privacy.mechanism import Contribution
 
 
-@dataclasses.dataclass
+@dataclass
 class Metrics:
     """What a round measured without noise. It goes to the log, and never to the server."""
 
-    tally: Tally = dataclasses.field(default_factory=Tally)
+    tally: Tally = field(default_factory=Tally)
     had_nonfinite_update: bool = False
-    of_mechanism: dict[str, float] = dataclasses.field(default_factory=dict)  # its log columns
+    of_mechanism: dict[str, float] = field(default_factory=dict)  # its log columns
     # The rest is kept only for diagnostics.
     cohort: int = 0
     clipped: int = 0
     raw_total: np.ndarray | float = 0.0
-    raw_norms: list[float] = dataclasses.field(default_factory=list)
+    raw_norms: list[float] = field(default_factory=list)
 
     def add(self, other: Self) -> None:
         self.tally = self.tally.plus(other.tally)
         self.had_nonfinite_update |= other.had_nonfinite_update
-        self.cohort += other.cohort
-        self.clipped += other.clipped
-        self.raw_total += other.raw_total
-        self.raw_norms += other.raw_norms
+        for name in ("cohort", "clipped", "raw_total", "raw_norms"):
+            vars(self)[name] += getattr(other, name)
 
 
-@dataclasses.dataclass
+@dataclass
 class CohortSum:
-    contribution: Contribution = dataclasses.field(default_factory=Contribution)
-    metrics: Metrics = dataclasses.field(default_factory=Metrics)
-    client_states: dict[int, Arrays] = dataclasses.field(default_factory=dict)
-    unclipped: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    contribution: Contribution = field(default_factory=Contribution)
+    metrics: Metrics = field(default_factory=Metrics)
+    client_states: dict[int, Arrays] = field(default_factory=dict)
+    unclipped: dict[str, np.ndarray] = field(default_factory=dict)
 
     @classmethod
     def of(cls, parts: Iterable[Self]) -> Self:

@@ -6,7 +6,7 @@ import keras
 
 from tffdp.algorithms.round import Job
 from tffdp.algorithms.settings import RoundSettings
-from tffdp.backends import compiled, devices, grouped, numpy_network, reference, stacked, threaded
+from tffdp.backends import compiled, devices, grouped, numpy_network, reference, stacked
 from tffdp.data import FederatedData
 from tffdp.errors import UsageError
 from tffdp.models import frozen
@@ -15,7 +15,7 @@ from tffdp.models.tasks.objective import Objective
 from tffdp.privacy.mechanism import Mechanism
 from tffdp.privacy.plan import Plan
 
-BACKENDS = (stacked, compiled, grouped, threaded, reference)  # the fastest first
+BACKENDS = (stacked, compiled, grouped)  # the fastest first. The reference takes what is left
 _MOST_NOISE_BYTES = 2**30  # TFF's messages hold 2 GiB at most
 
 
@@ -46,5 +46,5 @@ def job_for(
         )
     algorithm = settings.implementation
     job = Job(data, plan, settings, network, algorithm, mechanism, reference.sum_clients, key)
-    fastest = next(backend for backend in BACKENDS if backend.supports(job))
+    fastest = next((backend for backend in BACKENDS if backend.supports(job)), reference)
     return dataclasses.replace(job, backend=fastest.sum_clients)

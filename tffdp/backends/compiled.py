@@ -15,7 +15,7 @@ from tffdp import seeds
 from tffdp.algorithms.client import Work
 from tffdp.algorithms.round import Job
 from tffdp.algorithms.sgd import StepRule
-from tffdp.backends import threaded
+from tffdp.backends import reference
 from tffdp.backends.numpy_network import NumpyNetwork
 from tffdp.models.frameworks import Tensor, Tensors, framework
 from tffdp.models.layout import Tally
@@ -54,7 +54,7 @@ def local_sgd(work: Work, rule: StepRule, start: np.ndarray) -> np.ndarray:
     return np.asarray(weights) - start
 
 
-sum_clients = functools.partial(threaded.sum_clients, local_sgd=local_sgd)
+sum_clients = functools.partial(reference.sum_clients, local_sgd=local_sgd)
 
 
 def layer_seeds(work: Work, batch: np.ndarray) -> np.ndarray:

@@ -1,19 +1,18 @@
 """Whether to train on a GPU, and how much fits there.
 
-Both follow from the model and the plan, and never from a client's size: the device and the group
-affect a client's rounding, which must not depend on another client's data. The one exception is
-`holds`: data that is too large for the card takes another backend.
+The device and the group affect a client's rounding, which must not depend on another client's data.
+So both follow from the model and the plan, and never from a client's size. The one exception is
+that data too large for the card takes another backend.
 """
 
 import functools
 import math
 
 import keras
-import numpy as np
 
+from tffdp.algorithms.round import Job
 from tffdp.errors import UsageError
 from tffdp.models.frameworks import framework
-from tffdp.models.network import Network
 
 _CPU_BYTES = 2**32
 _COPIES_OF_WEIGHTS = 8  # weights, velocity, gradient, noise, update, and their next values
@@ -22,16 +21,14 @@ _COPIES_OF_ACTIVATIONS = 6
 
 def choose(model: keras.Model, wanted: str) -> str:
     """Either cpu or gpu, from the setting `device`."""
-    if wanted == "cpu" or (wanted == "auto" and not gains_by_gpu(model)):
-        return "cpu"
-    if framework().gpu_bytes():
-        return "gpu"
-    if wanted == "gpu":
+    if wanted == "gpu" and not framework().gpu_bytes():
         raise UsageError(
             f"device is gpu, but {keras.backend.backend()} finds no GPU here. Leave device out or, "
             "in Colab, choose a GPU under Runtime, Change runtime type."
         )
-    return "cpu"
+    if wanted == "auto":
+        return "gpu" if gains_by_gpu(model) and framework().gpu_bytes() else "cpu"
+    return wanted
 
 
 def gains_by_gpu(model: keras.Model) -> bool:
@@ -42,22 +39,19 @@ def gains_by_gpu(model: keras.Model) -> bool:
     return frozen > 10**6 or any(id(each) not in of_dense for each in model.trainable_weights)
 
 
-def holds(device: str, features: np.ndarray) -> bool:
-    return device == "cpu" or features.nbytes <= _memory(device) / 4
+def clients_that_fit(job: Job, rows: int) -> int:
+    """How many can train at once on batches of so many rows, in half of the device's memory.
 
-
-def clients_that_fit(network: Network, rows: int, is_dp_sgd: bool) -> int:
-    """How many can train at once on batches of so many rows, in half of the device's memory."""
-    size = network.layout.size
-    for_a_row = _COPIES_OF_ACTIVATIONS * _activations(network.model) + (
-        2 * size if is_dp_sgd else 0
-    )
-    return _memory(network.device) // 2 // (4 * (_COPIES_OF_WEIGHTS * size + rows * for_a_row))
-
-
-def _memory(device: str) -> int:
-    """A power of two, so that the groups stay the same when a run resumes with a little less."""
-    return _CPU_BYTES if device == "cpu" else 2 ** int(math.log2(framework().gpu_bytes()))
+    None can if the data takes over a quarter of a GPU's.
+    """
+    network, size, memory = job.network, job.network.layout.size, _CPU_BYTES
+    if network.device == "gpu":
+        # A power of two, so that the groups stay the same when a run resumes with a little less.
+        memory = 2 ** int(math.log2(framework().gpu_bytes()))
+        if job.data.train.features.nbytes > memory / 4:
+            return 0
+    for_a_row = _COPIES_OF_ACTIVATIONS * _activations(network.model) + 2 * size * job.plan.is_dp_sgd
+    return memory // 2 // (4 * (_COPIES_OF_WEIGHTS * size + rows * for_a_row))
 
 
 @functools.lru_cache(maxsize=1)

@@ -9,7 +9,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -35,12 +35,12 @@ _MOST_PLACES = 64
 
 
 class Member(NamedTuple):
-    index: int
+    client: int
     factors: np.ndarray  # its row of `Job.factors`
     arrays: dict[str, np.ndarray]  # its row of each argument of `train_group`
 
 
-Group = dict[int, Member]  # by place
+Group = Sequence[Member | None]  # by place
 
 
 def supports(job: Job) -> bool:
@@ -52,8 +52,7 @@ def supports(job: Job) -> bool:
         and job.algorithm.traits.sends_local_sgd
         and not job.plan.is_by_person
         and all(layer.supports_jit for layer in network.model._flatten_layers())
-        and devices.holds(network.device, job.data.train.features)
-        and devices.clients_that_fit(network, rows, is_dp_sgd) >= 1
+        and devices.clients_that_fit(job, rows) >= 1
         and (is_dp_sgd or _treats_rows_alone(job))
     )
 
@@ -79,27 +78,22 @@ def sum_clients(job: Job, state: State, cohort: np.ndarray) -> CohortSum:
         rule = job.algorithm.step_rule(Client(work, state, reference.local_sgd))
         arrays = _arrays_of(work) | rule.arrays() | {"factor": factors.prod()}
         alike[arrays["rows"].shape, *arrays].append(Member(index, factors, arrays))
-    return CohortSum.of(_sums(job, state, alike))
-
-
-def _sums(job: Job, state: State, alike: dict[tuple, list[Member]]) -> Iterator[CohortSum]:
     device = _device(job.network, job.data.train, job.mechanism.clipper)
     clip = np.float32(math.inf if job.plan.is_dp_sgd else state.privacy.clip)
     shared = {"start": device.put(state.weights), "update_clip": clip}
-    for kind, members in alike.items():
-        places = _places(job, members[0].arrays["rows"].shape[1])
-        if kind not in device.are_places_alike:
-            device.are_places_alike[kind] = device.compare_places(members[0], places)
-        for group in _groups(members, places, device.are_places_alike[kind]):
-            yield _sum_of(job, state, group, *device.train(group, places, **shared))
+    return CohortSum.of(
+        _sum_of(job, state, group, *device.train(group, **shared))
+        for kind, members in alike.items()
+        for group in device.groups(kind, members, _places(job, members[0].arrays["rows"].shape[1]))
+    )
 
 
 def _arrays_of(work: Work) -> dict[str, np.ndarray]:
     noise, width = work.noise, _padded_rows(work.job, work.job.sizes[work.index])
     while width < max(map(len, work.batches)):
         width *= 2
-    # The loop ends with the group's last real step, so the padded ones cost nothing.
-    steps = _next_power(8, max(len(work.batches), 8))
+    # A power of 8. The loop ends with the group's last real step, so padded ones cost nothing.
+    steps = 8 ** math.ceil(math.log2(max(len(work.batches), 8)) / 3)
     rows = np.full((steps, width), -1, np.int32)
     layer_seeds = np.zeros((steps, width if noise else 1), np.int32)
     for step, batch in enumerate(work.batches):
@@ -118,49 +112,35 @@ def _padded_rows(job: Job, size: float) -> int:
     rows = job.settings.batch_size
     if job.plan.is_dp_sgd and size > rows:  # a Poisson batch seldom passes four standard deviations
         rows = 8 * math.ceil((rows + 4 * math.sqrt(rows)) / 8)
-    return min(rows, _next_power(4, max(min(size, rows), 16)))
-
-
-def _next_power(base: int, least: float) -> int:
-    return next(base**power for power in itertools.count() if base**power >= least)
+    return min(rows, 4 ** math.ceil(math.log2(max(min(size, rows), 16)) / 2))  # a power of 4
 
 
 def _places(job: Job, rows: int) -> int:
     """As many as fit, or a few less, so that the planned cohort's groups come out even."""
-    most = min(
-        max(devices.clients_that_fit(job.network, rows, job.plan.is_dp_sgd), 1), _MOST_PLACES
-    )
-    planned = max(job.plan.cohort_sizes)
-    return math.ceil(planned / math.ceil(planned / most))
-
-
-def _groups(members: list[Member], places: int, are_places_alike: bool) -> Iterator[Group]:
-    """Clients with as many steps go together. If places round differently, each keeps to one."""
-    by_place = collections.defaultdict(list)
-    for number, member in enumerate(sorted(members, key=lambda each: -each.arrays["steps"])):
-        by_place[(number if are_places_alike else member.index) % places].append(member)
-    for group in itertools.zip_longest(*by_place.values()):
-        yield {place: member for place, member in zip(by_place, group, strict=True) if member}
+    fitting, planned = devices.clients_that_fit(job, rows), max(job.plan.cohort_sizes)
+    return math.ceil(planned / math.ceil(planned / min(max(fitting, 1), _MOST_PLACES)))
 
 
 def _sum_of(job: Job, state: State, group: Group, *results: Tensor) -> CohortSum:
     """The device's own sum. The updates come back only if something else has to read them."""
     total, norms, sums = map(np.asarray, results[:3])
+    taken = {place: member for place, member in enumerate(group) if member}
     is_read = job.settings.transform_update or job.settings.diagnostics
     if job.mechanism.noise.is_plain_sum and job.algorithm.traits.is_standard and not is_read:
-        norms, sums = norms[list(group)], sums[list(group)]
+        norms, sums = norms[list(taken)], sums[list(taken)]
         is_finite, votes = np.isfinite(norms), clipping.votes(job.plan, norms, state.privacy.clip)
         metrics = Metrics(Tally(*sums[is_finite].sum(axis=0, dtype=float)), not is_finite.all())
-        return CohortSum(Contribution(total, votes, len(group)), metrics)
+        return CohortSum(Contribution(total, votes, len(taken)), metrics)
 
     def trained(place: int, work: Work, rule: StepRule, start: np.ndarray) -> np.ndarray:
+        """Stands in for the client's local SGD, which is done already."""
         work.tally = Tally(*sums[place].tolist())
         return deltas[place]
 
     deltas = np.asarray(results[3])
     return CohortSum.of(
         reference.one_client(job, state, index, factors, functools.partial(trained, place))
-        for place, (index, factors, _) in group.items()
+        for place, (index, factors, _) in taken.items()
     )
 
 
@@ -170,24 +150,30 @@ class _Device:
     def __init__(self, network: Network, clients: Clients, clipper: clipping.Clipper) -> None:
         self._network, self._program = network, network.compiled(train_group, clipper)
         labels = np.asarray(clients.labels, clients.take(np.arange(0))[1].dtype)
-        self._data = {
-            "features": self.put(np.asarray(clients.features)),
-            "labels": self.put(labels),
-        }
-        self.are_places_alike: dict[tuple, bool] = {}
+        self._data = {"features": self.put(clients.features), "labels": self.put(labels)}
+        self._are_places_alike: dict[tuple, bool] = {}
 
     def put(self, array: np.ndarray) -> Tensor:
         with framework().on(self._network.device):
-            return ops.copy(ops.convert_to_tensor(array))
+            return ops.copy(ops.convert_to_tensor(np.asarray(array)))
 
-    def train(self, group: Group, places: int, **shared: Tensor) -> Tensors:
-        like = next(iter(group.values())).arrays
-        stacked = {name: np.zeros((places, *a.shape), a.dtype) for name, a in like.items()}
-        for (place, member), name in itertools.product(group.items(), like):
-            stacked[name][place] = member.arrays[name]
+    def groups(self, kind: tuple, members: list[Member], places: int) -> Iterator[Group]:
+        """Clients with as many steps go together. If places round differently, each keeps one."""
+        if kind not in self._are_places_alike:
+            self._are_places_alike[kind] = self._compare_places(members[0], places)
+        by_place: list[list[Member]] = [[] for _ in range(places)]
+        for number, member in enumerate(sorted(members, key=lambda each: -each.arrays["steps"])):
+            place = number if self._are_places_alike[kind] else member.client
+            by_place[place % places].append(member)
+        return itertools.zip_longest(*by_place)
+
+    def train(self, group: Group, **shared: Tensor) -> Tensors:
+        empty = {name: np.zeros_like(a) for name, a in next(filter(None, group)).arrays.items()}
+        rows = [member.arrays if member else empty for member in group]
+        stacked = {name: np.stack([row[name] for row in rows]) for name in empty}
         return self._program(**self._data | shared | stacked)
 
-    def compare_places(self, like: Member, places: int) -> bool:
+    def _compare_places(self, like: Member, places: int) -> bool:
         """Whether one made-up client of this shape gets the same bits in every place.
 
         No compiler promises that, and local training can amplify a last digit into a whole update.
@@ -204,8 +190,7 @@ class _Device:
             "start": self.put(start.astype(np.float32)),
             "update_clip": np.float32(1),
         }
-        group = dict.fromkeys(range(places), like._replace(arrays=arrays))
-        updates = np.asarray(self.train(group, places, **made_up)[3])
+        updates = np.asarray(self.train([like._replace(arrays=arrays)] * places, **made_up)[3])
         return bool(updates.any() and (updates == updates[0]).all() and np.isfinite(updates).all())
 
 

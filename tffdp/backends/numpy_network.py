@@ -5,14 +5,14 @@ each example needs no backward pass of its own, and for a dense layer no gradien
 either: its norm is ‖a‖·‖g‖ (ghost clipping).
 """
 
-import dataclasses
+from typing import NamedTuple
 
 import keras
 import numpy as np
 from scipy import special
 
 from tffdp.backends import numpy_layers
-from tffdp.backends.numpy_layers import ACTIVATIONS, Array, Backward, Preprocessing, Random
+from tffdp.backends.numpy_layers import ACTIVATIONS, Array, Preprocessing, Random
 from tffdp.models.building import layers_in_line
 from tffdp.models.layout import Tally
 from tffdp.models.network import Network
@@ -21,20 +21,15 @@ from tffdp.privacy.clipping import Clipper, squared_norms
 from tffdp.privacy.plan import Plan
 
 _SMALL_CNN = 50_000  # weights
+_LIGHT = 20_000  # weights of a dense model. With fewer, steps on several threads would only queue
 _MOST_FLOATS_AT_ONCE = 2**21  # of a convolution's patches, which should stay in the cache
 
 
-@dataclasses.dataclass
-class Stage:
-    """A trained layer, and the operations up to the next."""
+class Stage(NamedTuple):
+    """A trained layer, and the operations up to the next. One of them is its activation."""
 
     layer: keras.Layer
-    activation: numpy_layers.Activation
-    then: list[numpy_layers.Operation]
-
-    @property
-    def is_dense(self) -> bool:
-        return type(self.layer) is keras.layers.Dense
+    then: list
 
 
 def stages_of(model: keras.Model) -> tuple[list[Preprocessing], list[Stage]] | None:
@@ -48,7 +43,7 @@ def stages_of(model: keras.Model) -> tuple[list[Preprocessing], list[Stage]] | N
         if not stages and (step := numpy_layers.preprocessing(layer)):
             fixed.append(step)
         elif activation := _activation(layer, is_last=layer is layers[-1]):
-            stages.append(Stage(layer, activation, [activation]))
+            stages.append(Stage(layer, [activation]))
         elif stages and (operation := numpy_layers.without_weights(layer)):
             # Activations rise, so pooling before one gives the same result for less work.
             is_early = type(layer) is keras.layers.MaxPooling2D and len(stages[-1].then) == 1
@@ -66,8 +61,8 @@ def gains(model: keras.Model, objective: Objective, task: str, plan: Plan) -> bo
     if not (is_plain and task == "classification" and (parts := stages_of(model))):
         return False
     is_small = sum(np.prod(each.shape) for each in model.trainable_variables) <= _SMALL_CNN
-    is_by_example = plan.is_dp_sgd and not plan.is_by_person
-    return is_by_example or is_small or all(stage.is_dense for stage in parts[1])
+    is_dense = all(type(stage.layer) is keras.layers.Dense for stage in parts[1])
+    return is_dense or is_small or (plan.is_dp_sgd and not plan.is_by_person)
 
 
 def _is_plain(layer: keras.Layer) -> bool:
@@ -104,12 +99,9 @@ class NumpyNetwork(Network):
         parts = stages_of(model)
         assert parts is not None
         self._fixed, self.stages = parts
-        patches = [
-            np.prod(stage.layer.output.shape[1:3]) * np.prod(stage.layer.kernel.shape[:-1])
-            for stage in self.stages
-            if not stage.is_dense
-        ]
-        self.is_dense = not patches
+        convolutions = [layer for layer, _ in self.stages if type(layer) is keras.layers.Conv2D]
+        patches = [np.prod([*c.output.shape[1:3], *c.kernel.shape[:-1]]) for c in convolutions]
+        self.is_dense, self.is_light = not patches, not patches and self.layout.size < _LIGHT
         self._piece = max(_MOST_FLOATS_AT_ONCE // max(patches, default=1), 1)
 
     def prepare(self, x: Array, clients: int = 1) -> Array:
@@ -127,8 +119,8 @@ class NumpyNetwork(Network):
         return [output, logits, losses, np.ones(len(y), bool)]
 
     def gradient(self, weights: Array, x: Array, y: Array, random: Random) -> tuple[Array, Tally]:
-        inputs, errors, losses, hits = self._backward(weights, x, y, random, 1 / len(y))
-        return self.outer_products(inputs, errors), _tally(losses, hits)
+        inputs, errors, tally = self._backward(weights, x, y, random, 1 / len(y))
+        return self.outer_products(inputs, errors), tally
 
     def clipped_gradient_sum(
         self, weights: Array, x: Array, y: Array, random: Random, clipper: Clipper, clip: float
@@ -142,9 +134,8 @@ class NumpyNetwork(Network):
             [np.concatenate(side) if len(side) > 1 else side[0] for side in zip(*pair, strict=True)]
             for pair in zip(*pieces, strict=True)
         ]
-        factors, norms = clipper.factors(
-            [squared_norms(u) * squared_norms(v) for u, v in pairs], clip
-        )
+        squares = [squared_norms(u) * squared_norms(v) for u, v in pairs]
+        factors, norms = clipper.factors(squares, clip)
         kept = slice(None) if np.isfinite(norms).all() else np.isfinite(norms)
         total = np.empty_like(weights)
         for (u, v), factor, part in zip(pairs, factors, self.layout.split(total), strict=True):
@@ -153,9 +144,7 @@ class NumpyNetwork(Network):
             np.matmul(u.T, v, out=part.reshape(u.shape[1], v.shape[1]))
         return total, Tally(*np.sum(tallies, axis=0))
 
-    def outer_products(
-        self, inputs: list[Array], errors: list[Array], clients: tuple[int, ...] = ()
-    ) -> Array:
+    def outer_products(self, inputs: list, errors: list, clients: tuple[int, ...] = ()) -> Array:
         """Each layer's AᵀG and bias as a flat vector, or as one for each of so many clients."""
         flat = np.empty((*clients, self.layout.size), np.float32)
         for a, g, (kernel, bias) in zip(inputs, errors, self._matrices(flat), strict=True):
@@ -170,28 +159,21 @@ class NumpyNetwork(Network):
         return list(zip(parts[::2], parts[1::2], strict=True))
 
     def _pieces(self, examples: int) -> list[slice]:
-        step = self._piece
-        return [slice(start, start + step) for start in range(0, examples, step)]
+        return [slice(start, start + self._piece) for start in range(0, examples, self._piece)]
 
-    def _per_example(
-        self, weights: Array, x: Array, y: Array, random: Random
-    ) -> tuple[list[tuple[Array, Array]], Tally]:
-        inputs, errors, losses, hits = self._backward(weights, x, y, random, 1)
+    def _per_example(self, weights: Array, x: Array, y: Array, random: Random) -> tuple:
+        inputs, errors, tally = self._backward(weights, x, y, random, 1)
         ones, pairs = np.ones((len(y), 1), np.float32), []
         for a, g in zip(inputs, errors, strict=True):
             if a.ndim == 2:
                 pairs += [(a, g), (ones, g)]
             else:  # a kernel is small, and an example has many rows: form its gradient
                 a, g = (each.reshape(len(y), -1, each.shape[-1]) for each in (a, g))
-                pairs += [
-                    (ones, (a.mT @ g).reshape(len(y), -1)),
-                    (ones, np.ones(g.shape[1], np.float32) @ g),
-                ]
-        return pairs, _tally(losses, hits)
+                kernel, bias = a.mT @ g, np.ones(g.shape[1], np.float32) @ g
+                pairs += [(ones, kernel.reshape(len(y), -1)), (ones, bias)]
+        return pairs, tally
 
-    def _forward(
-        self, matrices: list[tuple[Array, Array]], x: Array, random: Random
-    ) -> tuple[Array, list[tuple[Array, Backward, list[Backward]]]]:
+    def _forward(self, matrices: list, x: Array, random: Random) -> tuple[Array, list]:
         """The output and, for each stage, its A and the ways back before and after its product."""
         tape = []
         for stage, (kernel, bias) in zip(self.stages, matrices, strict=True):
@@ -205,15 +187,8 @@ class NumpyNetwork(Network):
             tape.append((a, before, after))
         return x, tape
 
-    def _backward(
-        self,
-        weights: Array,
-        x: Array,
-        y: Array,
-        random: Random,
-        scale: float,
-    ) -> tuple[list[Array], list[Array], Array, Array]:
-        """Each stage's A, its G times `scale`, and each example's loss and whether it was right."""
+    def _backward(self, weights: Array, x: Array, y: Array, random: Random, scale: float) -> tuple:
+        """Each stage's A, each one's G times `scale`, and the batch's `Tally`."""
         matrices = self._matrices(weights)
         output, tape = self._forward(matrices, x, random)
         g, losses, hits = loss_gradient(output, y)
@@ -225,7 +200,7 @@ class NumpyNetwork(Network):
             errors.insert(0, g)
             if i:
                 g = before(_product(g, matrices[i][0].mT))
-        return [a for a, *_ in tape], errors, losses, hits
+        return [a for a, *_ in tape], errors, Tally(float(losses.sum()), float(hits.sum()), len(y))
 
 
 def loss_gradient(output: Array, y: Array) -> tuple[Array, Array, Array]:
@@ -241,10 +216,6 @@ def loss_gradient(output: Array, y: Array) -> tuple[Array, Array, Array]:
     losses = np.log(total[..., 0, :]) - logits.sum(axis=-2, where=is_label)
     gradient = np.ascontiguousarray(error[..., -output.shape[-1] :, :].mT)
     return gradient, losses, logits.argmax(axis=-2) == y
-
-
-def _tally(losses: Array, hits: Array) -> Tally:
-    return Tally(float(losses.sum()), float(hits.sum()), len(hits))
 
 
 def _product(a: Array, matrix: Array) -> Array:

@@ -1,29 +1,23 @@
-"""The specification: one client after another and one step after another, for any job."""
+"""The specification, for any job: a client takes one step after another, on a core of its own."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from tffdp import threads
 from tffdp.algorithms import states
 from tffdp.algorithms.client import Client, LocalSgd, Work
 from tffdp.algorithms.round import Job, State
 from tffdp.algorithms.sgd import StepRule
 from tffdp.algorithms.sums import CohortSum, Metrics
+from tffdp.backends.numpy_network import NumpyNetwork
 from tffdp.errors import UsageError
 from tffdp.models.layout import Tally
 from tffdp.privacy.clipping import norms_of
 from tffdp.privacy.mechanism import Senders
 
 _MOST_STATE_BYTES = 4 * 2**30  # of all clients together
-
-
-def supports(job: Job) -> bool:
-    return True
-
-
-def sum_clients(job: Job, state: State, cohort: np.ndarray) -> CohortSum:
-    pairs = zip(cohort, job.factors(state.round, cohort), strict=True)
-    return CohortSum.of(one_client(job, state, *pair, local_sgd) for pair in pairs)
 
 
 def local_sgd(work: Work, rule: StepRule, start: np.ndarray) -> np.ndarray:
@@ -33,6 +27,31 @@ def local_sgd(work: Work, rule: StepRule, start: np.ndarray) -> np.ndarray:
         gradient = work.gradient(*rule.point([start], weights), rows)
         weights, velocity = rule.step([start], weights, velocity, [gradient], [rule.drift])
     return np.subtract(weights[0], start, out=weights[0])
+
+
+def sum_clients(
+    job: Job, state: State, cohort: np.ndarray, local_sgd: LocalSgd = local_sgd
+) -> CohortSum:
+    factors = job.factors(state.round, cohort)
+    tasks = [
+        functools.partial(one_client, job, state, cohort[place], factors[place], local_sgd)
+        for place in largest_first(job, cohort)
+    ]
+    is_light = isinstance(job.network, NumpyNetwork) and job.network.is_light
+    return sum_of(job, state, tasks, parallel=not is_light)
+
+
+def largest_first(job: Job, cohort: np.ndarray) -> np.ndarray:
+    """Places in the cohort, in an order in which no long task starts last."""
+    return np.argsort(-job.sizes[cohort], kind="stable")
+
+
+def sum_of(job: Job, state: State, tasks: Sequence[Callable], *, parallel: bool) -> CohortSum:
+    # The planned cohort sets the threads, and not the real one: they affect a product's rounding.
+    planned = job.plan.cohort_sizes[state.round]
+    # A user's code may not be safe to call from two threads.
+    parallel &= not (job.settings.transform_update or job.algorithm.traits.is_own_code)
+    return CohortSum.of(threads.in_order(tasks, width=planned, parallel=parallel))
 
 
 @np.errstate(all="ignore")  # an update that overflows is caught by its norm
@@ -47,12 +66,10 @@ def one_client(
     kept = states.packed(client.state)
     if sum(array.nbytes for array in kept.values()) * job.plan.clients > _MOST_STATE_BYTES:
         raise UsageError("The clients' states would take over 4 GiB together. Keep less in them.")
-    if (kept and not traits.keeps_client_state) or (
-        client.unclipped and not traits.sends_unclipped
-    ):
-        raise UsageError(
-            "The algorithm fills client.state or client.unclipped, against its traits."
-        )
+    if client.unclipped and not traits.sends_unclipped:
+        raise UsageError("The algorithm fills client.unclipped, but lacks sends_unclipped.")
+    if kept and not traits.keeps_client_state:
+        raise UsageError("The algorithm fills client.state, but lacks keeps_client_state.")
     summed = contribute(job, state, np.array([index]), delta[None], factors[None], [work.tally])
     if not summed.metrics.had_nonfinite_update:
         summed.unclipped = client.unclipped
@@ -72,10 +89,8 @@ def contribute(
     """The arrays have a row for each client. The mechanism acts last, so nothing undoes it."""
     updates, layout = _times(deltas, factors[:, :1]), job.network.layout
     if transform := job.settings.transform_update:
-        results = [transform(layout.split(update.copy())) for update in updates]
-        updates = np.stack(
-            [layout.join_checked("What transform_update returns", r) for r in results]
-        )
+        results = (transform(layout.split(update.copy())) for update in updates)
+        updates = np.stack([layout.join_checked("transform_update's result", r) for r in results])
     updates, senders = _times(updates, factors[:, 1:]), Senders(job.key, state.round, clients)
     contribution, norms = job.mechanism.contribute(updates, state.privacy, senders)
 

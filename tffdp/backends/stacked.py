@@ -16,7 +16,7 @@ import numpy as np
 from tffdp.algorithms.round import Job, State
 from tffdp.algorithms.settings import ClientSettings
 from tffdp.algorithms.sums import CohortSum
-from tffdp.backends import compiled, reference, threaded
+from tffdp.backends import compiled, reference
 from tffdp.backends.numpy_network import NumpyNetwork, loss_gradient
 from tffdp.models.frameworks import framework
 from tffdp.models.layout import Tally
@@ -45,7 +45,7 @@ def sum_clients(job: Job, state: State, cohort: np.ndarray) -> CohortSum:
     factors = job.factors(state.round, cohort)
     local_sgd = compiled.local_sgd if framework().has_dynamic_shapes else reference.local_sgd
     alike, tasks = collections.defaultdict(list), []
-    for place in threaded.largest_first(job, cohort):
+    for place in reference.largest_first(job, cohort):
         if widths := _widths(job, cohort[place]):
             alike[widths].append(place)
         else:
@@ -56,7 +56,7 @@ def sum_clients(job: Job, state: State, cohort: np.ndarray) -> CohortSum:
         clients = max(min(_MOST_ROWS_OF_A_STACK // sum(widths), most_clients), 1)
         for some in np.array_split(places, math.ceil(len(places) / clients)):
             tasks.append(functools.partial(_train, job, state, cohort[some], factors[some], widths))
-    return threaded.sum_of(job, state, tasks)
+    return reference.sum_of(job, state, tasks, parallel=True)
 
 
 def _widths(job: Job, client: int) -> tuple[int, ...] | None:
@@ -105,7 +105,7 @@ def _in_gram_form(
     kernels, biases = parts[::2], parts[1::2]
     # Small products are twice as fast with no transposed operand.
     transposed = [kernel.T.copy() for kernel in kernels[1:]]
-    activations = [stage.activation for stage in network.stages]
+    activations = [stage.then[0] for stage in network.stages]
 
     errors = [np.empty((*rows.shape, len(bias)), np.float32) for bias in biases]  # each layer's G
     inputs = [x, *map(np.empty_like, errors[:-1])]  # and its A

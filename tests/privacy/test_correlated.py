@@ -10,20 +10,20 @@ from scipy import linalg
 
 import tffdp
 from tffdp import Plan, UsageError
-from tffdp.privacy.mechanisms import mechanism_of
+from tffdp.privacy.mechanism import Mechanism
 
 FOUR_TIMES = {"clients": 2500, "cohort": 100, "rounds": 100, "noise_multiplier": 5}
 
 
 def correlated(bands, rounds, clients=1):
     kind = {"mechanism": "toeplitz", "bands": bands} if bands else {"mechanism": "tree"}
-    return mechanism_of(Plan(clients=clients, cohort=1, rounds=rounds, noise_multiplier=1, **kind))
+    return Plan(clients=clients, cohort=1, rounds=rounds, noise_multiplier=1, **kind)
 
 
 def strategy(bands, rounds):
     """C, written out."""
     if bands:
-        column = np.pad(correlated(bands, rounds).column, (0, rounds))[:rounds]
+        column = np.pad(Mechanism(correlated(bands, rounds)).noise.column, (0, rounds))[:rounds]
         return linalg.toeplitz(column, np.zeros(rounds))
     widths = 2 ** np.arange(rounds.bit_length())
     return np.array(
@@ -32,7 +32,7 @@ def strategy(bands, rounds):
 
 
 def test_the_square_root_squares_to_prefix_sums():
-    assert correlated(4, 4).column.tolist() == [1, 0.5, 0.375, 0.3125]
+    assert strategy(4, 4)[:, 0].tolist() == [1, 0.5, 0.375, 0.3125]
     np.testing.assert_allclose(strategy(9, 9) @ strategy(9, 9), np.tri(9))
 
 
@@ -41,7 +41,7 @@ def test_the_square_root_squares_to_prefix_sums():
     [(4, 4, 4, 1.48828125), (4, 2, 4, 3.80078125), (3, 3, 7, 3.78125), (None, 25, 100, 35)],
 )
 def test_sensitivity(bands, apart, rounds, squared):
-    assert correlated(bands, rounds, apart).ledger().steps.sum() == pytest.approx(squared)
+    assert correlated(bands, rounds, apart).ledger.steps.sum() == pytest.approx(squared)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def test_the_noise_in_the_sum():
         ({"cohort": range(1, 101)}, "constant cohort"),
         ({"bands": 3}, "toeplitz only"),
         ({"rounds": 5001}, "5,000"),
-        ({"unit": "example"}, "client level"),
+        ({"unit": "example"}, "unit client"),
     ],
 )
 def test_what_is_not_covered_is_refused(fields, cause):

@@ -70,6 +70,7 @@ def test_json_round_trip(changes):
         {"schedule": lambda t, rounds: t},
         {"accountant": "moments"},
         {"batch_size": 4},
+        {"batch_size": None} | {k: v for k, v in EXAMPLE.items() if k != "batch_size"},
         {"count_noise": 1, "clip": 1},
     ],
 )
@@ -80,7 +81,7 @@ def test_a_bad_value_is_refused_by_name(changes):
 
 @pytest.mark.parametrize("changes", [{"clip": "adaptive"}, {"sampler": "poisson"}])
 def test_example_level_refuses_what_it_does_not_cover(changes):
-    with pytest.raises(UsageError, match=r"xample.level"):
+    with pytest.raises(UsageError, match=f"(?i){next(iter(changes.values()))}"):
         plan(**EXAMPLE, **changes)
 
 
@@ -128,6 +129,16 @@ def test_the_budget_is_checked_before_a_round():
     assert thesis.rounds_within(3) == 102
     assert thesis.epsilon(102) <= 3 < thesis.epsilon(103)
     assert (thesis.rounds_within(0.1), thesis.rounds_within(10)) == (0, 150)
+
+
+def test_replacing_a_unit_costs_more_unless_that_is_the_plans_own_adjacency():
+    zeroed, replaced = (
+        plan(sampler="cyclic", accountant="pld"),
+        plan(trust="local", accountant="pld"),
+    )
+    assert zeroed.replace_one_epsilon() == pytest.approx(replaced.epsilon())
+    assert replaced.replace_one_epsilon(2) == replaced.epsilon(2) > zeroed.epsilon(2)
+    assert plan(noise_multiplier=0).replace_one_epsilon() == math.inf
 
 
 def test_the_statement_says_what_holds_and_what_does_not():

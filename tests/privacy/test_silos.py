@@ -10,9 +10,6 @@ import pytest
 
 import tffdp
 from tffdp import Plan, UsageError
-from tffdp.algorithms.client import Client
-from tffdp.algorithms.round import State
-from tffdp.privacy.mechanisms.interface import PrivacyState
 from tffdp.privacy.statement import statement
 
 pytestmark = pytest.mark.filterwarnings("ignore::tffdp.TrainingWarning", "ignore:δ")
@@ -72,7 +69,7 @@ def test_calibration_reads_persons_and_their_overlap_from_the_data(train):
     assert (shared.client_sizes, shared.overlaps) == ((30, 61), ((0, 1),))
     z = shared.noise_multiplier
     assert library_epsilon([(10 / 30, z, 6), (10 / 61, z, 6)]) == pytest.approx(3, abs=1e-3)
-    with pytest.raises(UsageError, match="does not charge them for all"):
+    with pytest.raises(UsageError, match="does not charge each person"):
         train(visits(overlapping), dataclasses.replace(shared, overlaps=None))
     with pytest.raises(UsageError, match="per_client_noise does not cover a person"):
         train(visits(overlapping), per_client_noise=True, **options)
@@ -81,9 +78,8 @@ def test_calibration_reads_persons_and_their_overlap_from_the_data(train):
 def test_a_batch_holds_whole_persons_at_the_charged_rate(job_of):
     data = visits(apart)
     job = job_of(data, unit="person", noise=1, batch_size=6, local_steps=400)[1]
-    client = Client(job, State(0, job.network.initial_weights, PrivacyState(1)), 0)
     persons, rows = data.train.persons, data.train.rows_of(0)
-    batches = list(client.batches)
+    batches = job.work(0, 0).batches
     for batch in batches:
         assert np.array_equal(batch, rows[np.isin(persons[rows], persons[batch])])
     counts = [len(set(persons[batch])) for batch in batches]
@@ -149,7 +145,7 @@ def test_budgets_follow_the_clients_ids(train):
     assert train(data, epsilon=budgets, out=run.path, **options).metrics.equals(run.metrics)
     with pytest.raises(UsageError, match="client ids"):
         train(data, dataclasses.replace(run.plan, client_ids=run.plan.client_ids[::-1]))
-    for wrong, cause in [({"north": 1}, "lacks"), (budgets | {"east": 1}, "names 'east'")]:
+    for wrong, cause in [({"north": 1}, "check '<b>"), (budgets | {"east": 1}, "check 'east'")]:
         with pytest.raises(UsageError, match=cause):
             train(data, epsilon=wrong, **options)
     with pytest.raises(UsageError, match="only with per_client_noise"):

@@ -9,13 +9,14 @@ from scipy import linalg, special, stats
 
 import tffdp
 from tffdp import Plan, UsageError
-from tffdp.algorithms.round import State, federated_round
+from tffdp.algorithms.round import federated_round
 from tffdp.cli import main
-from tffdp.privacy import noise, samplers
+from tffdp.privacy import calibration, samplers
 from tffdp.privacy.accounting import rdp
-from tffdp.privacy.accounting.ledger import Skellam
-from tffdp.privacy.mechanisms import distributed, mechanism_of
-from tffdp.privacy.mechanisms.interface import PrivacyState
+from tffdp.privacy.accounting.events import Skellam
+from tffdp.privacy.mechanism import Mechanism
+from tffdp.privacy.noise import distributed
+from tffdp.privacy.noise import draws as noise
 
 pytestmark = pytest.mark.filterwarnings("ignore::tffdp.TrainingWarning")
 each_trust = pytest.mark.parametrize("trust", ["local", "distributed"])
@@ -45,8 +46,8 @@ def test_epsilon_counts_participations_and_takes_no_credit_for_sampling(trust):
 )
 def test_the_parameters_of_googles_reference_code(bits, scale, l2, divergence):
     ours = plan(trust="distributed", bits=bits, dimension=2**20, noise_multiplier=1, clip=0.03)
-    assert mechanism_of(ours).scaled_clip / 0.03 == pytest.approx(scale, abs=0.01)
-    assert ours.ledger.skellam.l2 == pytest.approx(l2, abs=1e-3)
+    assert Mechanism(ours).noise.grid.scaled_clip / 0.03 == pytest.approx(scale, abs=0.01)
+    assert ours.ledger.event.l2 == pytest.approx(l2, abs=1e-3)
     assert rdp.divergences(ours.ledger, 2)[0, 0] == pytest.approx(divergence, abs=1e-6)
 
 
@@ -111,12 +112,12 @@ def test_too_few_bits_for_the_budget_are_named():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"clip": "adaptive"}, "adaptive clipping"),
+        ({"clip": "adaptive"}, "Adaptive clipping"),
         ({"sampler": "poisson"}, "sampler poisson"),
         ({"sampler": "fixed"}, "sampler fixed"),
-        ({"mechanism": "tree"}, "mechanism tree"),
-        ({"schedule": "cosine"}, "schedule cosine"),
-        ({"cohort": [3, 4]}, "cohort that changes"),
+        ({"mechanism": "tree"}, "Mechanism tree"),
+        ({"schedule": "cosine"}, "flat schedule"),
+        ({"cohort": [3, 4]}, "constant cohort"),
         ({"react": "plateau"}, "react"),
         ({"unit": "example"}, "is for unit client"),
         ({"algorithm": "scaffold"}, "unclipped"),
@@ -153,14 +154,14 @@ def test_a_plan_made_without_a_model_is_fitted_to_it_or_refused(job_of, digits):
     with pytest.raises(UsageError, match="dimension=650"):
         job_of(digits, dataclasses.replace(alone, dimension=512), model="linear")
     # A tiny model's coordinates leave less room in the sum, so it is padded further.
-    padded = distributed.fitted_to(plan(trust="distributed", noise_multiplier=1), 2)
+    padded = calibration.fitted_to(plan(trust="distributed", noise_multiplier=1), 2)
     assert 2 < padded.dimension <= 1024
 
 
 def test_a_round_of_too_few_moves_nothing(job_of, ragged, monkeypatch):
     job = job_of(ragged, trust="distributed", noise=1, cohort=4, min_survivors=3, rounds=2)[1]
-    monkeypatch.setattr(samplers, "draw_cohort", lambda plan, key, t: np.arange(3 - t))
-    first, metrics = federated_round(job, State(0, job.network.initial_weights, PrivacyState(0.1)))
+    monkeypatch.setattr(samplers.Cyclic, "cohort", lambda self, key, t: np.arange(3 - t))
+    first, metrics = federated_round(job, job.first_state())
     assert metrics.of_mechanism == {"bits_sent": 16 * 32, "survivors": 3, "released": 1}
     second, metrics = federated_round(job, first)
     assert metrics.of_mechanism["released"] == 0 and second.round == 2
@@ -234,6 +235,6 @@ def test_dropouts_lower_the_default_min_survivors_and_not_the_divisor(job_of, di
     job = job_of(digits, client_dropout=0.2, client_lr=0, server_optimizer="sgd", **options)[1]
     fewest, survivors = job.plan.min_survivors, len(job.cohort(0))
     assert stats.binom.cdf(fewest - 1, 50, 0.8) < 0.01 < stats.binom.cdf(fewest, 50, 0.8)
-    start = State(0, job.network.initial_weights, PrivacyState(0.1))
+    start = job.first_state()
     moves = federated_round(job, start)[0].weights - start.weights
     assert moves.std() == pytest.approx(0.1 * np.sqrt(survivors / fewest) / 50, rel=0.08)

@@ -7,8 +7,8 @@ from scipy import linalg
 
 import tffdp
 from tffdp import Plan, tff
-from tffdp.privacy import noise as on_numpy
-from tffdp.privacy.mechanisms import mechanism_of
+from tffdp.privacy.mechanism import Mechanism
+from tffdp.privacy.noise import draws as on_numpy
 from tffdp.tff_engine import noise as on_tensorflow
 
 ROUNDS, SIZE = 9, 40_000
@@ -45,7 +45,7 @@ def plan_of(mechanism, **fields):
 )
 @pytest.mark.parametrize("module", [on_numpy, on_tensorflow], ids=["fast", "tff"])
 def test_the_response_to_one_draw(module, bands, expected):
-    steps = mechanism_of(plan_of("toeplitz", noise_multiplier=1, bands=bands)).recurrence
+    steps = Mechanism(plan_of("toeplitz", noise_multiplier=1, bands=bands)).noise.recurrence
     memory = np.zeros([bands - 1, 1], np.float32)
     for t, value in enumerate(expected):
         noise, memory = module.correlate(np.array([t == 0], float), memory, steps, t)

@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 import tffdp
-from tffdp.privacy.mechanisms.dp_sgd import DpSgd
+from tffdp.algorithms.client import Work
 
 layers = keras.layers
 
@@ -64,6 +64,7 @@ def test_clipped_gradients_match_one_example_at_a_time(job_of, digits, model):
             network.prepare(x),
             np.append(y, y[0]),
             np.random.default_rng(),
+            job.mechanism.clipper,
             clip,
         )
     np.testing.assert_allclose(total, expected, atol=2e-5)
@@ -71,10 +72,11 @@ def test_clipped_gradients_match_one_example_at_a_time(job_of, digits, model):
 
 @pytest.mark.parametrize("model", ["mlp", "cnn-small"])
 def test_an_empty_batch_has_no_gradient(job_of, digits, model):
-    network = job_of(digits, model=model)[1].network
+    job = job_of(digits, model=model)[1]
+    network, clipper = job.network, job.mechanism.clipper
     x, y = digits.train.take(np.arange(0))
     total, tally = network.clipped_gradient_sum(
-        network.initial_weights, network.prepare(x), y, np.random.default_rng(), 1.0
+        network.initial_weights, network.prepare(x), y, np.random.default_rng(), clipper, 1.0
     )
     assert not total.any() and tally.examples == 0
 
@@ -98,14 +100,14 @@ def test_each_example_is_clipped_in_training(path_of, toy):
 
 def test_the_batches_are_poisson_and_the_steps_are_the_ones_charged(train, toy, monkeypatch):
     data = toy([(np.arange(n)[:, None], np.arange(n) % 2) for n in (200, 50, 5)])
-    seen, gradient = {0: [], 1: [], 2: []}, DpSgd.gradient
+    seen, gradient = {0: [], 1: [], 2: []}, Work.gradient
 
-    def watched(self, network, weights, x, y, client):
-        assert len(np.unique(x)) == len(x) and set(x.flat) <= set(range(client.size))
-        seen[client.index].append(len(x))
-        return gradient(self, network, weights, x, y, client)
+    def watched(work, weights, rows):
+        assert len(set(rows)) == len(rows) and set(rows) <= set(data.train.rows_of(work.index))
+        seen[work.index].append(len(rows))
+        return gradient(work, weights, rows)
 
-    monkeypatch.setattr(DpSgd, "gradient", watched)
+    monkeypatch.setattr(Work, "gradient", watched)
     run = train(data, unit="example", epsilon=3, rounds=30, cohort=2, batch_size=20, local_epochs=4)
     ledger = run.plan.ledger
     charged = dict(zip(ledger.rates[:, 0], ledger.steps.sum(axis=1), strict=True))

@@ -23,7 +23,7 @@ def test_the_noise_follows_the_schedule_whoever_comes(
     path_of, digits, engine, monkeypatch, tmp_path
 ):
     sizes = [5, 0, 3, 20, 10]
-    monkeypatch.setattr(samplers, "draw_cohort", lambda plan, key, t: np.arange(sizes[t]))
+    monkeypatch.setattr(samplers.Poisson, "cohort", lambda self, key, t: np.arange(sizes[t]))
     plan = tffdp.Plan(
         clients=54, cohort=10, noise_multiplier=1, rounds=5, clip=1, schedule=[1, 1, 1, 1, 2]
     )
@@ -57,7 +57,7 @@ def test_adaptive_clipping_noises_the_updates_for_the_clip_in_use(path_of, digit
 
 
 def test_adaptive_clipping_noises_its_count(train, digits, monkeypatch):
-    monkeypatch.setattr(samplers, "draw_cohort", lambda plan, key, t: np.arange(0))
+    monkeypatch.setattr(samplers.Poisson, "cohort", lambda self, key, t: np.arange(0))
     run = train(
         digits, noise=1, cohort=40, count_noise=3, rounds=400, model="linear", eval_every=400
     )
@@ -67,7 +67,7 @@ def test_adaptive_clipping_noises_its_count(train, digits, monkeypatch):
 
 @pytest.mark.parametrize(("came", "factor"), [(20, 0.904837), (4, 0.980199), (0, 1)])
 def test_the_clip_adapts_to_the_expected_cohort(train, digits, monkeypatch, came, factor):
-    monkeypatch.setattr(samplers, "draw_cohort", lambda plan, key, t: np.arange(came))
+    monkeypatch.setattr(samplers.Poisson, "cohort", lambda self, key, t: np.arange(came))
     clips = train(digits, noise=0, cohort=20, rounds=2, **STILL).metrics["clip"]
     assert clips.tolist() == pytest.approx([0.1, 0.1 * factor], rel=1e-6)
 

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from tffdp import seeds
-from tffdp.privacy import noise
+from tffdp.privacy.noise import draws as noise
 from tffdp.tff_engine.noise import standard_normal
 
 SIZE = 4_000_001

@@ -52,7 +52,8 @@ class Clipper:
         self.shapes = shapes = tuple(map(tuple, self.shapes))
         groups = self.grouping(shapes) if self.grouping and shapes else [Group(len(shapes), 1.0)]
         counts, self._shares = [each.arrays for each in groups], [float(g.share) for g in groups]
-        if sum(counts) != len(shapes) or not math.hypot(*self._shares) <= 1 + 1e-9:
+        is_within_clip = math.hypot(*self._shares) <= 1 + 1e-9
+        if not (is_within_clip and sum(counts) == len(shapes) and min(counts) >= 0):
             raise UsageError(
                 f"A clipper's groups must hold the model's {len(shapes)} weight arrays, and their "
                 f"shares' squares must add up to 1 at most, or ε would not hold. It gave {groups}."

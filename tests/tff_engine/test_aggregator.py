@@ -4,9 +4,7 @@ import pytest
 
 import tffdp
 from tffdp import Plan, tff
-from tffdp.algorithms.round import State, federated_round
-from tffdp.privacy import samplers
-from tffdp.privacy.mechanisms.interface import PrivacyState
+from tffdp.algorithms.round import Job, federated_round
 from tffdp.tff_engine import engine
 
 
@@ -19,7 +17,7 @@ def _no_worker_left():
 def process_for(size, seed=None, **changes):
     plan = Plan(**({"clients": 100, "cohort": 10, "noise_multiplier": 1, "rounds": 3} | changes))
     factory = tffdp.aggregator(plan, seed=seed)
-    assert type(factory) is tff.aggregators.DifferentiallyPrivateFactory
+    assert isinstance(factory, tff.aggregators.DifferentiallyPrivateFactory)
     return factory.create(tff.TensorType(np.float32, [size]))
 
 
@@ -148,8 +146,8 @@ def test_the_engines_agree_under_distributed_trust(job_of, digits, monkeypatch):
     options = {"trust": "distributed", "noise": 0.02, "clip": 0.01, "cohort": 6, "rounds": 3}
     job = job_of(digits, min_survivors=3, model="mlp", client_lr=1, engine="tff", **options)[1]
     cohorts = [np.arange(6), np.arange(2)]
-    monkeypatch.setattr(samplers, "draw_cohort", lambda plan, key, t: cohorts[t])
-    start = State(0, job.network.initial_weights, PrivacyState(0.01))
+    monkeypatch.setattr(Job, "cohort", lambda job, t: cohorts[t])
+    start = job.first_state()
     with engine.running(job) as step:
         first, again = (step(start, 1.0)[0] for _ in range(2))
         second, metrics = step(first, 1.0)

@@ -1,5 +1,3 @@
-import dataclasses
-
 import keras
 import numpy as np
 import pytest
@@ -7,9 +5,7 @@ import pytest
 import tffdp
 from tffdp import UsageError
 from tffdp.algorithms import ALGORITHMS
-from tffdp.models.tasks import TASKS
-from tffdp.privacy.mechanisms import MECHANISMS
-from tffdp.privacy.mechanisms.gaussian import Gaussian
+from tffdp.privacy.mechanism import MECHANISMS, Kind
 from tffdp.tff_engine import engine
 
 pytestmark = pytest.mark.filterwarnings("ignore:δ")
@@ -122,21 +118,19 @@ def test_the_rest_is_refused_by_name_with_the_reason(train, ragged, options, ref
 
 
 def test_a_new_part_is_refused_until_tff_has_it(train, ragged, monkeypatch):
-    class Other(Gaussian):
-        pass
+    class Other(tffdp.Algorithm):
+        def server_update(self, server, mean):
+            return server.weights
 
-    own = dataclasses.replace(ALGORITHMS["fedavg"], client_update=lambda client, weights: None)
-    monkeypatch.setitem(ALGORITHMS, "fedavg", own)
-    with pytest.raises(UsageError, match="not support algorithm fedavg"):
-        train(ragged, engine="tff", noise=1, cohort=4)
+    monkeypatch.setitem(ALGORITHMS, "fedprox", Other())
+    with pytest.raises(UsageError, match="not support algorithm fedprox"):
+        train(ragged, engine="tff", algorithm="fedprox", noise=1, cohort=4)
+    with pytest.raises(UsageError, match="not support algorithm Other: it is Python"):
+        train(ragged, engine="tff", algorithm=Other(), noise=1, cohort=4)
 
-    monkeypatch.setitem(MECHANISMS, "independent", {"client": Other})
+    monkeypatch.setitem(MECHANISMS, "independent", Kind())
     with pytest.raises(UsageError, match="not support mechanism independent"):
         tffdp.aggregator(tffdp.Plan(clients=8, cohort=4, noise_multiplier=1, rounds=1))
-
-    monkeypatch.setitem(TASKS, "ranking", TASKS["classification"])
-    with pytest.raises(UsageError, match="not support task ranking"):
-        tffdp.tff_model(dataclasses.replace(ragged, task="ranking"), "linear")
 
 
 def test_a_cohort_too_large_for_one_message_is_a_clear_error(train, ragged, monkeypatch):

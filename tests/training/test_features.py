@@ -8,8 +8,8 @@ from scipy import ndimage
 
 import tffdp
 from tffdp.errors import UsageError
+from tffdp.models import FEATURE_NORM
 from tffdp.models.edges import edge_features
-from tffdp.training.recipes import FEATURE_NORM
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,6 @@ import warnings
 
 import keras
 import numpy as np
-import pandas as pd
 import pytest
 import tensorflow as tf
 from keras import layers, losses, ops
@@ -76,8 +75,8 @@ def norms_of_examples(job, clip=1e-3):
     """How far each of the first rows moves the sum of clipped gradients, in clips."""
 
     def total(rows):
-        arguments = (job.network.initial_weights, X[rows], Y[rows], np.random.default_rng(0), clip)
-        return job.network.clipped_gradient_sum(*arguments)[0]
+        arguments = (job.network.initial_weights, X[rows], Y[rows], np.random.default_rng(0))
+        return job.network.clipped_gradient_sum(*arguments, job.mechanism.clipper, clip)[0]
 
     rows = np.arange(len(X))
     return [np.linalg.norm(total(rows) - total(rows[rows != row])) / clip for row in range(8)]
@@ -170,6 +169,15 @@ class SavableHead(Head):
         return {"classes": self.last.units}
 
 
+class GivesDict(SavableHead):
+    def call(self, x):
+        return {"illness": self.last(x)}
+
+
+def spectral():
+    return keras.Sequential([layers.SpectralNormalization(layers.Dense(2))])
+
+
 def with_two_inputs():
     left, right = keras.Input((1,)), keras.Input((3,))
     return keras.Model([left, right], layers.Dense(2)(layers.Concatenate()([left, right])))
@@ -187,7 +195,9 @@ def stateful():
         ({"model": with_two_inputs}, "2 inputs"),
         ({"model": lambda: Head(2)}, "save your Head .* get_config"),
         ({"model": stateful}, "stateful"),
-        ({"transform_update": lambda update, client: update}, "called with 1 argument"),
+        ({"model": spectral}, "SpectralNormalization"),
+        ({"model": lambda: GivesDict(2)}, "one tensor"),
+        ({"model": lambda: "mlp"}, "not str"),
         ({"loss": "focal"}, "Keras has no loss 'focal'"),
         ({"loss": losses.Hinge(reduction="sum")}, "reduction"),
         ({"loss": lambda labels, output: output[:, 7]}, "fails on labels of shape"),
@@ -215,17 +225,13 @@ def test_a_sigmoid_behind_a_masked_embedding_is_known_for_one(train):
     assert run.test_loss == pytest.approx(scores.log_loss(y, saved), abs=1e-5)
 
 
-def test_outputs_that_may_be_either_are_warned_of(job_of, one_client):
-    with pytest.warns(UserWarning, match="taken as probabilities"):
-        job_of(one_client, model=dense(2, lambda x: ops.square(ops.tanh(x))))
-
-
-def test_a_tables_codes_reach_an_embedding_as_they_are(train):
-    table = pd.DataFrame({"item": np.arange(400) % 20, "label": np.arange(400) % 20 % 3 == 0})
-    stack = [keras.Input((1,), dtype="int32"), layers.Embedding(20, 4), layers.Flatten()]
-    keras.utils.set_random_seed(0)
-    run = train(table, clients=4, model=keras.Sequential([*stack, layers.Dense(2)]), **PLAIN)
-    assert run.test_acc == 1
+def test_one_output_may_have_a_name(path_of, one_client):
+    plain = dense()
+    inputs = keras.Input((4,))
+    named = keras.Model(inputs, {"illness": plain.layers[0](inputs)})
+    named.compile(loss={"illness": FOCAL})
+    (found,) = path_of(one_client, model=named, **ONE_STEP)
+    np.testing.assert_allclose(found, after_keras_step(dense(), FOCAL, np.eye(2)[Y]), atol=1e-5)
 
 
 class Doubling(keras.Sequential):

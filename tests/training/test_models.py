@@ -1,9 +1,9 @@
 import keras
 import numpy as np
-import pandas as pd
 import pytest
 
 import tffdp
+from tffdp.models import NAMED_MODELS, TEXT_MODELS
 from tffdp.models.architectures import ARCHITECTURES
 
 layers = keras.layers
@@ -12,6 +12,10 @@ QUICK = {"noise": 0.1, "cohort": 4, "rounds": 2}
 
 def saved_accuracy(run, x, y):
     return np.mean(keras.saving.load_model(run.model_path).predict(x, verbose=0).argmax(1) == y)
+
+
+def test_each_name_has_a_model():
+    assert sorted(NAMED_MODELS) == sorted([*ARCHITECTURES, *TEXT_MODELS])
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
@@ -89,33 +93,6 @@ def test_clients_of_unequal_size_are_traced_once(train, ragged):
     model = keras.Sequential([keras.Input((6,)), Counting(), layers.Dense(3)])
     train(ragged, model=model, noise=1, cohort=8, rounds=2, batch_size=4)
     assert traces == [(None, 6)]
-
-
-def test_a_table_with_text_is_scored_and_its_model_takes_the_raw_columns(train):
-    random = np.random.default_rng(0)
-    table = pd.DataFrame({"mg/l": random.normal(900, 50, 400), "city": ["Köln", "Oslo"] * 200})
-    table["label"] = np.where((table["mg/l"] > 900) & (table.city == "Oslo"), "yes", "no")
-    data = tffdp.load(table, clients=4, unit="example", test=table)
-    run = train(data, unit="example", epsilon=8)
-    columns = {"mg_l": table["mg/l"].to_numpy(), "city": table.city.to_numpy()}
-    assert saved_accuracy(run, columns, table.label == "yes") == pytest.approx(run.test_acc)
-    assert run.record["test_roc_auc"] > 0.95 and 0.5 < run.record["test_balanced_acc"] <= 1
-    assert "val_roc_auc" in run.metrics and "one row" in run.statement()
-    assert "ε is conditional" in run.statement()
-
-
-@pytest.mark.parametrize("has_text", [False, True])
-def test_a_saved_model_clamps_to_the_schema(train, has_text):
-    table = pd.DataFrame(
-        {"age": np.arange(20.0, 80), "ward": ["a", "b"] * 30, "label": [0, 1] * 30}
-    )
-    schema = {"age": (18, 90), "label": [0, 1]} | ({"ward": ["a", "b"]} if has_text else {})
-    run = train(table[list(schema)], schema=schema, clients=5, **QUICK)
-    ages = np.array([-5, 18, 90, 1e9])
-    inputs = {"age": ages, "ward": np.array(["a"] * 4, object)} if has_text else ages[:, None]
-    low, least, most, high = keras.saving.load_model(run.model_path).predict(inputs, verbose=0)
-    assert low.tolist() == least.tolist() != most.tolist() == high.tolist()
-    assert not run.conditions and "conditional" not in f"{run} {run.plan} {run.statement()}"
 
 
 def test_pca_is_part_of_the_model_and_of_the_statement(train):

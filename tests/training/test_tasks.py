@@ -9,6 +9,7 @@ from scipy import special
 
 import tffdp
 from tffdp.models import text
+from tffdp.models.network import Network
 from tffdp.models.tasks import TASKS
 
 SLOPES = np.array([3.0, -2.0, 0.5])
@@ -82,6 +83,28 @@ def test_next_token_learns_and_leaves_the_padding_out(train, tokens, unit):
     assert run.test_loss == pytest.approx(losses[y > 0].mean(), abs=1e-5)
 
 
+def test_ngram_trains_on_batches_that_hold_one_example(train, tokens):
+    options = {"unit": "example", "noise": 0.1, "batch_size": 2, "rounds": 2, "client_lr": 1}
+    assert train(tokens, model="ngram", **options).test_loss < np.log(6) - 0.1
+
+
+def test_a_large_vocabulary_is_scored_in_small_batches(train, monkeypatch):
+    rows = np.random.default_rng(0).integers(1, 5000, (150, 41))
+    sequences = (rows[:, :-1], rows[:, 1:])
+    data = tffdp.load(sequences, task="next-token", clients=30, test=sequences)
+    evaluate, outputs = Network.evaluate, []
+
+    def watched(*arguments):
+        found = evaluate(*arguments)
+        outputs.append(found[0].size)
+        return found
+
+    monkeypatch.setattr(Network, "evaluate", watched)
+    run = train(data, model="ngram", noise=0, rounds=1, cohort=1)
+    assert run.evaluate(data).loss.item() == pytest.approx(run.test_loss)
+    assert max(outputs) < 5e6 < sum(outputs)
+
+
 def test_tffs_lstm_has_its_published_size():
     assert text.lstm(80, 90).count_params() == 820_522
 
@@ -108,11 +131,12 @@ def test_the_engines_agree(train, data, options):
 @pytest.mark.parametrize("data", ["values", "tokens"], indirect=True)
 def test_one_row_moves_an_example_level_step_by_at_most_the_clip(job_of, data):
     model = "ngram" if data.task == "next-token" else "logistic"
-    network = job_of(data, model=model, unit="example")[1].network
+    job = job_of(data, model=model, unit="example")[1]
+    network, clipper = job.network, job.mechanism.clipper
     x, y = data.train[0]
     random, weights = np.random.default_rng(0), network.initial_weights + np.float32(0.1)
     with_it, without = (
-        network.clipped_gradient_sum(weights, x[first:], y[first:], random, 0.01)[0]
+        network.clipped_gradient_sum(weights, x[first:], y[first:], random, clipper, 0.01)[0]
         for first in (0, 1)
     )
     assert np.linalg.norm(with_it - without) == pytest.approx(0.01, rel=1e-3)

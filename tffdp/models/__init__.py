@@ -1,1 +1,17 @@
-"""Keras models: the named ones, fitting one to the data, and its form as plain functions."""
+"""Keras models: the named ones, fitting one to the data, and its form as plain functions.
+
+This file and `layout` do not load Keras, which takes seconds.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Union
+
+if TYPE_CHECKING:
+    import keras
+
+AnyModel = Union[str, "keras.Model", Callable[[], "keras.Model"]]
+FEATURE_NORM = 4.0  # of the model `edges`: enough that the bias takes little of the clip
+TEXT_MODELS = ("lstm", "ngram")
+IMAGE_MODELS = ("edges", "edges-moments", "cnn", "cnn-cifar", "cnn-small", "groupnorm")
+_FOR_ANY_SHAPE = ("thesis", "mlp", "mlp-600", "mlp-512", "logistic", "linear", "hidden")
+NAMED_MODELS = (*_FOR_ANY_SHAPE, *IMAGE_MODELS, *TEXT_MODELS)

@@ -64,7 +64,6 @@ def _groupnorm(shape: tuple[int, ...]) -> Layers:
     return [*stack, layers.Flatten()]
 
 
-FOR_IMAGES = ("cnn", "cnn-cifar", "cnn-small", "groupnorm")
 ARCHITECTURES: dict[str, Callable[[tuple[int, ...]], Layers]] = {
     # The thesis saw pixels as TFF gives them, with the background at 1.
     "thesis": lambda shape: [layers.Rescaling(-1.0, offset=1.0), *_dense(200, 200)],

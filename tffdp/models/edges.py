@@ -11,7 +11,7 @@ import numpy as np
 from keras import KerasTensor, layers, ops
 
 from tffdp.errors import UsageError
-from tffdp.training.recipes import FEATURE_NORM
+from tffdp.models import FEATURE_NORM
 
 _SIDE = 28  # every image is resampled to this many pixels a side
 _SPREAD = 0.23 * _SIDE  # the standard deviation of the ink, once upright
@@ -36,8 +36,6 @@ def edge_features(shape: tuple[int, ...], *, with_moments: bool = False) -> kera
     `with_moments` adds 42 for the size, place and slant that the edges were freed of. Only those
     tell a small letter such as c or o from its capital.
     """
-    if len(shape) < 2:
-        raise UsageError("The model edges needs images. For flat inputs, use linear.")
     channels = math.prod(shape[2:])
     if with_moments and channels > 1:
         raise UsageError("The model edges-moments needs grey images. For colour, use edges.")

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import zlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable
 
 import keras
 import numpy as np
@@ -13,60 +13,56 @@ from keras import ops
 
 from tffdp import threads
 from tffdp.data import Clients, FederatedData
+from tffdp.models import FEATURE_NORM, scaling
 from tffdp.models.frameworks import Tensor, framework
+from tffdp.models.network import configuration
 from tffdp.models.tasks import probing
-from tffdp.runs.fingerprint import NotComparable
-from tffdp.runs.identity import model_digest
-from tffdp.training.recipes import FEATURE_NORM
 
 _BATCH = 64
 _MOST_FEATURES = 8192  # for a row, unless its input has more. Wider ones would fill the memory
 # From this many clients on, edge features are kept as 16-bit integers. The roster is public.
 _LEAST_CLIENTS_FOR_16_BITS = 1000
 _STEP_OF_16_BITS = FEATURE_NORM / 32_000
+_latest: dict[Hashable, np.ndarray] = {}  # a sweep trains on the same features in cell after cell
 
 
 def computed_once(
     model: keras.Model, data: FederatedData, device: str, *, is_ours: bool, in_16_bits: bool
 ) -> tuple[keras.Model, FederatedData]:
     """The part of a model from `building.build` that trains, and the data as that part sees it."""
-    if not (parts := _split(model, data, is_ours=is_ours)):
-        return model, data
-    stage, rest = parts
-    is_large = len(data.train) >= _LEAST_CLIENTS_FOR_16_BITS and in_16_bits
-    step = _STEP_OF_16_BITS if is_ours and is_large else None
-    splits = (data.train, data.validation, data.test)
-    # The three usually share one array of inputs.
-    by_array = {id(clients.features): clients for clients in splits}
-    features = {
-        array: _features_of(_Work.of(stage, clients, step, device, is_ours=is_ours))
-        for array, clients in by_array.items()
-    }
-    train, validation, test = (
-        dataclasses.replace(clients, features=features[id(clients.features)]) for clients in splits
-    )
-    data = dataclasses.replace(data, train=train, validation=validation, test=test)
-    restoring = [keras.layers.Rescaling(step)] if step else []
-    return keras.Sequential([keras.Input(data.shape), *restoring, *rest]), data
-
-
-def _split(
-    model: keras.Model, data: FederatedData, *, is_ours: bool
-) -> tuple[keras.Model, list[keras.Layer]] | None:
-    """The longest frozen start that is worth keeping and gives the same result each time."""
     own = next(layer for layer in model.layers if layer.trainable_variables)
-    if not own.non_trainable_weights:
-        return None
+    with scaling.in_float32():
+        if not (own.non_trainable_weights and (parts := _split(model, data, is_ours))):
+            return model, data
+        stage, rest = parts
+        is_packed = is_ours and in_16_bits and len(data.train) >= _LEAST_CLIENTS_FOR_16_BITS
+        unpacking = [keras.layers.Rescaling(_STEP_OF_16_BITS)] if is_packed else []
+        trained = keras.Sequential([keras.Input(stage.output_shape[1:]), *unpacking, *rest])
+    # A user's model is known only as the object that it is.
+    layers = configuration(stage) if is_ours else (own, data.preprocessing)
+    splits, by_array = {}, {}
+    for name in ("train", "validation", "test"):
+        clients = getattr(data, name)
+        if id(clients.features) not in by_array:  # the three usually share one array
+            arrays = map(np.ascontiguousarray, (clients.features, *stage.get_weights()))
+            key = (layers, is_packed, device, *((a.shape, zlib.crc32(a.data)) for a in arrays))
+            if key not in _latest:
+                _latest.clear()
+                _latest[key] = _features(stage, clients, device, is_ours, is_packed)
+            by_array[id(clients.features)] = _latest[key]
+        splits[name] = dataclasses.replace(clients, features=by_array[id(clients.features)])
+    return trained, dataclasses.replace(data, **splits)
+
+
+def _split(model: keras.Model, data: FederatedData, is_ours: bool) -> tuple | None:
+    """The longest frozen start that is worth keeping, as a model, and the layers after it."""
     pieces = _pieces(model)
     trained = [id(variable) for variable in model.trainable_variables]
     frozen = next(place for place, piece in enumerate(pieces) if piece.trainable_variables)
     for end in range(frozen, 0, -1):
-        first, rest = pieces[:end], pieces[end:]
-        if not any(piece.weights for piece in first):
-            break
-        stage = keras.Sequential([keras.Input(data.shape), *first])
+        stage, rest = keras.Sequential([keras.Input(data.shape), *pieces[:end]]), pieces[end:]
         is_whole = trained == [id(each) for piece in rest for each in piece.trainable_variables]
-        if is_whole and (is_ours or _can_be_kept(stage, data)):
+        if stage.weights and is_whole and (is_ours or _can_be_kept(stage, data)):
             return stage, rest
     return None
 
@@ -100,66 +96,32 @@ def _can_be_kept(stage: keras.Model, data: FederatedData) -> bool:
     has_mask = getattr(alone, "_keras_mask", None) is not None or any(
         getattr(layer, "mask_zero", False) for layer in stage._flatten_layers()
     )
-    in_training, alone = (
-        ops.convert_to_numpy(ops.cast(a, "float32")) for a in (in_training, alone)
-    )
+    in_training, alone = (np.asarray(a, np.float32) for a in (in_training, alone))
     is_same = np.allclose(in_training[:1], alone, atol=1e-3 * np.abs(alone).max())
     return is_same and not has_mask and len(stage.variables) == len(stage.weights)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Work:
-    """Equal for the same layers on the same inputs, however those are split among clients."""
-
-    key: Hashable
-    step: float | None
-    device: str
-    is_ours: bool
-    stage: keras.Model = dataclasses.field(compare=False)
-    clients: Clients = dataclasses.field(compare=False)
-
-    @classmethod
-    def of(
-        cls, stage: keras.Model, clients: Clients, step: float | None, device: str, *, is_ours: bool
-    ) -> "_Work":
-        arrays = [np.ascontiguousarray(a) for a in (clients.features, *stage.get_weights())]
-        checksums = tuple((a.shape, zlib.crc32(a.data)) for a in arrays)
-        try:
-            layers: Hashable = model_digest(stage)
-        except NotComparable:
-            layers = object()
-        return cls((layers, checksums), step, device, is_ours, stage, clients)
-
-
-@functools.lru_cache(maxsize=1)  # a sweep trains on the same inputs in cell after cell
-def _features_of(work: _Work) -> np.ndarray:
+def _features(
+    stage: keras.Model, clients: Clients, device: str, is_ours: bool, is_packed: bool
+) -> np.ndarray:
     """Every batch has one shape, since in a shorter one a row could be rounded differently."""
-    count, compute = len(work.clients.features), _compiled(work)
-    kept_as = np.int16 if work.step else np.float32
-    features = np.empty((count, *work.stage.output_shape[1:]), kept_as)
 
-    def fill(start: int) -> None:
-        rows = np.arange(start, min(start + _BATCH, count))
-        (batch,) = compute(x=work.clients.take(np.resize(rows, _BATCH))[0])
-        batch = np.asarray(batch)[: len(rows)]
-        features[rows] = np.rint(np.nan_to_num(batch) / work.step) if work.step else batch
-
-    tasks = [functools.partial(fill, start) for start in range(0, count, _BATCH)]
-    for _ in threads.in_order(tasks, width=max(len(tasks), 1)):
-        pass
-    return features
-
-
-def _compiled(work: _Work) -> Callable[..., Sequence[Tensor]]:
     def alone(row: Tensor) -> Tensor:
         # A batch of its own, and no weight is written: no layer can mix rows, or remember one.
         with keras.StatelessScope():
-            return work.stage(row[None])[0]
+            return stage(row[None])[0]
 
-    def features(x: Tensor) -> list[Tensor]:
+    def of_batch(x: Tensor) -> list[Tensor]:
         x = ops.reshape(x, (_BATCH, *x.shape[1:]))
-        if work.is_ours:
-            return [work.stage(x)]
-        return [ops.cast(framework().for_each(alone, x), "float32")]
+        return [stage(x) if is_ours else ops.cast(framework().for_each(alone, x), "float32")]
 
-    return framework().compile(features, work.device)
+    def fill(start: int) -> None:
+        rows = np.arange(start, min(start + _BATCH, count))
+        batch = np.asarray(compute(x=clients.take(np.resize(rows, _BATCH))[0])[0])[: len(rows)]
+        features[rows] = np.rint(np.nan_to_num(batch) / _STEP_OF_16_BITS) if is_packed else batch
+
+    count, compute = len(clients.features), framework().compiled(of_batch, device)
+    features = np.empty((count, *stage.output_shape[1:]), np.int16 if is_packed else np.float32)
+    tasks = [functools.partial(fill, start) for start in range(0, count, _BATCH)]
+    list(threads.in_order(tasks, width=max(len(tasks), 1)))
+    return features

@@ -6,19 +6,23 @@ one of them each, and are what an algorithm calls through `client.gradient`.
 
 import dataclasses
 import functools
+import json
+import re
 import zlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 
 import keras
 import numpy as np
 from keras import ops
+from numpy.random import Generator
 
 from tffdp.models.frameworks import Tensor, Tensors, framework
 from tffdp.models.layout import Layout, Tally, join
 from tffdp.models.tasks.objective import Objective
 from tffdp.privacy.clipping import Clipper
-from tffdp.runs.identity import architecture
 
+Array = np.ndarray
+Program = Callable[..., Tensors]
 _MOST_FLOATS_AT_ONCE = 2**22  # of per-example gradients
 _MOST_EXAMPLES_AT_ONCE = 256
 
@@ -35,51 +39,42 @@ class Network:
         ]
         fitting = _MOST_FLOATS_AT_ONCE // self.layout.size
         self.examples_at_once = min(max(fitting, 1), _MOST_EXAMPLES_AT_ONCE)
-        self._compiled: dict[Hashable, Callable[..., Sequence[Tensor]]] = {}
+        self._compiled: dict[Hashable, Program] = {}
 
-    def compiled(
-        self, function: Callable[..., Sequence[Tensor]], *fixed: Hashable, xla: bool = False
-    ) -> Callable[..., Sequence[Tensor]]:
+    def compiled(self, function: Program, *fixed: Hashable) -> Program:
         """`function(self, *fixed, **arrays)`, compiled when it is first asked for."""
-        bound = functools.partial(function, self, *fixed)
-        key = (function, *fixed)
-        if key not in self._compiled:
-            self._compiled.setdefault(key, framework().compile(bound, self.device, xla=xla))
+        if (key := (function, *fixed)) not in self._compiled:
+            bound = functools.partial(function, self, *fixed)
+            self._compiled.setdefault(key, framework().compiled(bound, self.device))
         return self._compiled[key]
 
     def share_programs(self) -> None:
         """Reuses what an equal network has compiled, as in a sweep. Only for named models."""
         frozen = tuple(zlib.crc32(each.tobytes()) for each in self._frozen if each is not None)
         objective = dataclasses.replace(self.objective, metrics=())
-        self._compiled = _programs(architecture(self.model), frozen, objective, self.device)
+        self._compiled = _programs(configuration(self.model), frozen, objective, self.device)
 
     # On NumPy arrays, with the weights as one flat vector.
 
-    def prepare(self, x: np.ndarray, clients: int = 1) -> np.ndarray:
+    def prepare(self, x: Array, clients: int = 1) -> Array:
         """Inputs, of so many equal clients, as the methods below take them. It may overwrite x."""
         return x
 
-    def evaluate(self, weights: np.ndarray, x: np.ndarray, y: np.ndarray) -> list[np.ndarray]:
+    def evaluate(self, weights: Array, x: Array, y: Array) -> list[Array]:
         """The model's output, the predictions, each label's loss, and which labels count."""
         return [np.asarray(each) for each in self.compiled(_evaluate)(weights=weights, x=x, y=y)]
 
     def gradient(
-        self, weights: np.ndarray, x: np.ndarray, y: np.ndarray, random: np.random.Generator | None
-    ) -> tuple[np.ndarray, Tally]:
+        self, weights: Array, x: Array, y: Array, random: Generator | None
+    ) -> tuple[Array, Tally]:
         """The gradient of the batch's mean loss. With no `random`, dropout is off."""
         seed = None if random is None else layer_seed(random)
         gradient, sums = self.compiled(_gradient)(weights=weights, x=x, y=y, seed=seed)
         return np.array(gradient), Tally(*np.asarray(sums).tolist())
 
     def clipped_gradient_sum(
-        self,
-        weights: np.ndarray,
-        x: np.ndarray,
-        y: np.ndarray,
-        random: np.random.Generator,
-        clipper: Clipper,
-        clip: float,
-    ) -> tuple[np.ndarray, Tally]:
+        self, weights: Array, x: Array, y: Array, random: Generator, clipper: Clipper, clip: float
+    ) -> tuple[Array, Tally]:
         """The sum of each example's gradient, clipped. One that is not finite counts as zero."""
         total, tally = np.zeros_like(weights), Tally()
         seeds, step = example_seeds(random, len(y)), self.examples_at_once
@@ -102,9 +97,7 @@ class Network:
 
     # On tensors, with one for each variable.
 
-    def output(
-        self, weights: Sequence[Tensor], x: Tensor, seed: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+    def output(self, weights: Tensors, x: Tensor, seed: Tensor | None) -> tuple[Tensor, Tensor]:
         """The model's output, and the sum of its own penalties. A seed puts it in training mode."""
         others = []
         for index, variable in enumerate(self.model.non_trainable_variables):
@@ -153,10 +146,8 @@ class Network:
         def alone(x: Tensor, y: Tensor, seed: Tensor) -> tuple[Tensors, Tensor]:
             return self.batch_gradient(weights, x[None], y[None], seed, is_weighted=False)
 
-        gradients, sums = framework().for_each(alone, x, y, seeds)
-        total, _ = sum_of_clipped(
-            gradients, clipper, clip, is_real, self.objective.example_weights(y)
-        )
+        parts, sums = framework().for_each(alone, x, y, seeds)
+        total, _ = sum_of_clipped(parts, clipper, clip, is_real, self.objective.example_weights(y))
         return total, ops.sum(ops.where(is_real[:, None], sums, 0.0), axis=0)
 
     def split(self, flat: Tensor) -> Tensors:
@@ -173,31 +164,34 @@ def sum_of_clipped(
     It has no matrix product, which a GPU might round to TF32.
     """
     rows = [ops.reshape(part, (-1, int(np.prod(part.shape[1:])))) for part in parts]
-    factors, norms = clipper.factors(
-        [ops.sum(ops.square(each), axis=1) for each in rows], clip, ops
-    )
+    squares = [ops.sum(ops.square(each), axis=1) for each in rows]
+    factors, norms = clipper.factors(squares, clip, ops)
     is_kept = ops.logical_and(is_real, ops.isfinite(norms))[:, None]
-    scaled = (
-        each * (factor * weights)[:, None] for each, factor in zip(rows, factors, strict=True)
-    )
+    scaled = (a * (factor * weights)[:, None] for a, factor in zip(rows, factors, strict=True))
     totals = [ops.sum(ops.where(is_kept, each, 0.0), axis=0) for each in scaled]
     return [ops.reshape(a, part.shape[1:]) for a, part in zip(totals, parts, strict=True)], norms
 
 
+def configuration(named: keras.Model) -> str:
+    """What tells the kit's own models apart: their layers, less the numbers that Keras adds."""
+    config = json.dumps(named.get_config(), default=str)
+    return re.sub(r',? ?"shared_object_id": \d+|_\d+(?=")', "", config)
+
+
 @functools.lru_cache(maxsize=8)
-def _programs(*key: Hashable) -> dict[Hashable, Callable[..., Sequence[Tensor]]]:
+def _programs(*key: Hashable) -> dict[Hashable, Program]:
     return {}
 
 
-def join_tensors(parts: Sequence[Tensor]) -> Tensor:
+def join_tensors(parts: Tensors) -> Tensor:
     return ops.concatenate([ops.reshape(part, [-1]) for part in parts], axis=0)
 
 
-def layer_seed(random: np.random.Generator) -> np.int32:
+def layer_seed(random: Generator) -> np.int32:
     return np.int32(random.integers(2**31))
 
 
-def example_seeds(random: np.random.Generator, count: int) -> np.ndarray:
+def example_seeds(random: Generator, count: int) -> Array:
     first = int(layer_seed(random)) if count else 0
     return ((first + np.arange(count)) % 2**31).astype(np.int32)
 

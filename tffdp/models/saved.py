@@ -1,43 +1,51 @@
-"""A finished run's model, read back from its folder."""
+"""A finished run's model, read back from its file."""
 
 import warnings
+from pathlib import Path
 
 import keras
 import numpy as np
+import pandas as pd
 from keras import ops
-from scipy import special
 
-from tffdp.data import FederatedData
+from tffdp.data import Clients
 from tffdp.errors import UsageError, first_line
+from tffdp.models import scoring
+from tffdp.models.network import Network
 from tffdp.models.tasks import TASKS, probing
-from tffdp.runs.run import Run
+from tffdp.models.tasks.objective import Objective
 
 
 class Saved:
-    """Its methods take inputs as `Clients.take` gives them. An older record needs `data`."""
+    """Its `model` and its methods take inputs as `Clients.take` gives them."""
 
-    def __init__(self, run: Run, data: FederatedData | None = None) -> None:
-        self.task = data.task if data else run.record.get("task", "classification")
-        if not run.model_path.exists():
-            raise UsageError(f"{run.path} has no {run.model_path.name}: the run has not finished.")
+    def __init__(self, file: Path, task: str, *, is_named: bool) -> None:
+        if not file.exists():
+            raise UsageError(f"{file.parent} has no {file.name}: the run has not finished.")
         try:
             with warnings.catch_warnings(action="ignore"):
-                self.model = keras.saving.load_model(run.model_path, compile=False)
+                loaded = keras.saving.load_model(file, compile=False)
         except (ImportError, OSError, TypeError, ValueError) as error:
             raise UsageError(
-                f"Keras cannot load {run.model_path}. Layers of your own must be registered with "
+                f"Keras cannot load {file}. Layers of your own must be registered with "
                 f"keras.saving.register_keras_serializable. {first_line(error)}"
             ) from error
-        if not isinstance(self.model, keras.Sequential):  # the last layer takes encoded columns
-            self.model = self.model.layers[-1]
-        self._task = TASKS[self.task]
-        is_own = str(run.record.get("model")).startswith("custom")
-        self._gives_probabilities = (
-            self._task.has_classes and is_own and probing.gives_probabilities(self.model)
-        )
+        # Any other kind of model is one that `saving` has put in front, to encode raw inputs.
+        self.model = loaded if isinstance(loaded, keras.Sequential) else loaded.layers[-1]
+        may_be = TASKS[task].has_classes and not is_named
+        objective = Objective(TASKS[task], may_be and probing.gives_probabilities(self.model))
+        self.network = Network(self.model, objective)
 
-    def predictions(self, x: np.ndarray) -> np.ndarray:
-        """For one batch: log-probabilities of the classes or tokens, or a regression's values."""
-        output = ops.cast(self.model(np.asarray(x, np.float32)), "float32")
-        found = ops.convert_to_numpy(self._task.predictions(output, self._gives_probabilities))
-        return special.log_softmax(found, axis=-1) if self._task.has_classes else found
+    def predict(self, x: np.ndarray, classes: int) -> np.ndarray:
+        """The likeliest of so many classes or tokens, by number, or a regression's values."""
+        found = []
+        for batch in scoring.batches(self.network, np.asarray(x, np.float32)):
+            output = ops.cast(self.model(batch), "float32")
+            predictions = ops.convert_to_numpy(self.network.objective.predictions(output))
+            found.append(predictions[..., :classes].argmax(axis=-1) if classes else predictions)
+        return np.concatenate(found)
+
+    def by_label(self, clients: Clients) -> pd.DataFrame:
+        """`scoring.by_label`, with the task's usual loss, whatever loss the run was trained by."""
+        found = pd.DataFrame(scoring.by_label(self.network, self.network.initial_weights, clients))
+        return found.astype(dict.fromkeys(found.columns.drop(["example", "label"]), float))

@@ -1,7 +1,5 @@
 """The named models for next-token prediction. Each takes a length and a vocabulary's size."""
 
-from collections.abc import Callable
-
 import keras
 from keras import layers, ops
 
@@ -33,6 +31,3 @@ def ngram(length: int, vocabulary: int) -> keras.Model:
         earlier = ops.pad(earlier[:, :-1], [(0, 0), (1, 0)])
         context = ops.mod(context, 2**31 // vocabulary - 1) * vocabulary + earlier
     return keras.Model(inputs, logits)
-
-
-TEXT_MODELS: dict[str, Callable[[int, int], keras.Model]] = {"lstm": lstm, "ngram": ngram}

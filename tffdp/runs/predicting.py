@@ -29,12 +29,10 @@ def predict(run: Run, inputs: object, source: object = None) -> np.ndarray:
 
     from tffdp.models.saved import Saved  # Keras takes seconds to load
 
-    model, batches = Saved(run, data), np.split(x, range(_BATCH, len(x), _BATCH))
-    if described["task"] == "regression":
-        return np.concatenate([model.predictions(batch).reshape(-1) for batch in batches])
-    names = np.array(described["classes"])  # a model may have spare outputs, which have no name
-    likeliest = [model.predictions(batch)[..., : len(names)].argmax(axis=-1) for batch in batches]
-    return names[np.concatenate(likeliest)]
+    is_named = not str(run.record.get("model")).startswith("custom")
+    model = Saved(run.model_path, described["task"], is_named=is_named)
+    found = model.predict(x, len(described["classes"]))
+    return np.array(described["classes"])[found] if described["classes"] else found
 
 
 def _as_inputs(inputs: object, described: Record) -> np.ndarray:

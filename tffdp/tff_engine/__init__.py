@@ -1,63 +1,53 @@
 """Everything that needs TensorFlow Federated. This file, its allow-list, does not load it.
 
-TFF has its own implementation of each part. So a new algorithm, mechanism, task or setting is
-refused here until it has one, rather than trained as something else.
+TFF has its own implementation of each part. So an algorithm, mechanism or setting is refused here
+until it declares that it has one, and is never trained as something else.
 """
 
 from typing import NoReturn
 
 from tffdp.algorithms.settings import ClientSettings, RoundSettings, ServerSettings
 from tffdp.errors import UsageError
-from tffdp.privacy.mechanisms import mechanism_of
-from tffdp.privacy.mechanisms.correlated import Toeplitz, Tree
-from tffdp.privacy.mechanisms.distributed import Distributed
-from tffdp.privacy.mechanisms.gaussian import Gaussian
-from tffdp.privacy.mechanisms.local import Local
+from tffdp.privacy.mechanism import Mechanism
 from tffdp.privacy.plan import Plan
 
-_MECHANISMS = (Gaussian, Tree, Toeplitz, Local, Distributed)
 _MOST_CLIENT_NUMBER = 2**24  # it reaches the aggregator as a float32
-_TASKS = ("classification", "regression", "next-token")
 _SETTINGS = {
     *("batch_size", "local_epochs", "local_steps", "client_lr", "client_momentum", "weight_decay"),
     *("prox_mu", "effective_steps", "weighting"),
     *("server_optimizer", "server_lr", "server_momentum", "server_decay"),
 }
-
 _NO_COMPUTATION = "the kit has no TFF computation for it"
 _IS_PYTHON = "it is Python code, and TFF's worker runs only TensorFlow graphs"
-_WHY_NOT_SETTING = {
-    "transform_update": _IS_PYTHON,
-    "server_step": _IS_PYTHON,
-    "diagnostics": "they read each raw update, and only the aggregate leaves TFF's worker",
-}
+_IS_RAW = "they read each raw update, and only the aggregate leaves TFF's worker"
 
 
 def check_supported(plan: Plan, settings: RoundSettings, task: str, device: str) -> None:
-    """Refuses, by name and with the reason, whatever the engine is not known to honour."""
+    """Refuses, by name and with the reason, whatever the engine is not known to honour.
+
+    Any task will do, since both engines trace the same loss.
+    """
     check_plan(plan)
-    if task not in _TASKS:
-        _refuse(f"task {task}", _NO_COMPUTATION)
-    if plan.trust != "central" and plan.clients > _MOST_CLIENT_NUMBER:
+    if not plan.noise_type.is_at_server and plan.clients > _MOST_CLIENT_NUMBER:
         _refuse(f"trust {plan.trust}", "with so many clients, some would share their noise")
-    algorithm, name = settings.traits, f"algorithm {settings.algorithm_name}"
-    if not isinstance(settings.algorithm, str):
-        _refuse(name, _IS_PYTHON)
     if device == "gpu":
         _refuse("device gpu", "TFF's worker is built for the CPU alone")
-    if algorithm.keeps_client_state:
+    traits, name = settings.traits, f"algorithm {settings.algorithm_name}"
+    if traits.is_own_code:
+        _refuse(name, _IS_PYTHON)
+    if traits.keeps_client_state:
         _refuse(name, "TFF's clients keep no state between rounds")
-    if not algorithm.is_standard or algorithm.pools_clients:
+    if traits.pools_clients or not traits.is_standard:
         _refuse(name, _NO_COMPUTATION)
     for setting in sorted(settings.changed(ClientSettings, ServerSettings) - _SETTINGS):
-        _refuse(setting, _WHY_NOT_SETTING.get(setting, _NO_COMPUTATION))
+        why = _IS_PYTHON if callable(getattr(settings, setting)) else _NO_COMPUTATION
+        _refuse(setting, _IS_RAW if setting == "diagnostics" else why)
 
 
 def check_plan(plan: Plan) -> None:
-    if plan.unit != "client":
+    if plan.is_dp_sgd:
         _refuse(f"unit {plan.unit}", "TFF's private aggregator gives only client-level privacy")
-    mechanism = mechanism_of(plan)
-    if type(mechanism) not in _MECHANISMS:  # a subclass may add other noise
+    if not Mechanism(plan).runs_on_tff:
         _refuse(f"mechanism {plan.mechanism}", _NO_COMPUTATION)
 
 

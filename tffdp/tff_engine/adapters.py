@@ -1,11 +1,11 @@
 """The kit's models and data, in the forms that TFF takes."""
 
-import collections
 import contextlib
 import functools
 import itertools
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -13,16 +13,16 @@ import tensorflow as tf
 from tffdp import seeds
 from tffdp.data import Clients, FederatedData
 from tffdp.errors import one_of, whole_number
-from tffdp.models import building, scoring
+from tffdp.models import AnyModel, building, scoring
 from tffdp.models.layout import Tally, join
 from tffdp.models.network import Network, layer_seed
-from tffdp.models.tasks.objective import Objective, objective_of
+from tffdp.models.tasks.objective import objective_of
 from tffdp.privacy.samplers import shuffled_batches
 from tffdp.tff_runtime.worker import tff
-from tffdp.training.settings import AnyModel
 
+ModelWeights: TypeAlias = tff.learning.models.ModelWeights
 Weights: TypeAlias = tuple[tf.Tensor, ...]  # one for each trainable variable
-Tensors: TypeAlias = collections.OrderedDict[str, tf.Tensor]
+Tensors: TypeAlias = OrderedDict[str, tf.Tensor]
 _Inputs: TypeAlias = tuple[tf.Tensor, tf.Tensor]  # a batch, and the seed of its random layers
 
 
@@ -31,9 +31,8 @@ def tff_model(
 ) -> "FunctionalModel":
     """A named or Keras 3 model as a `tff.learning.models.FunctionalModel`, for `tff_datasets`."""
     whole = building.build(model, data, seed)
-    return FunctionalModel(
-        Network(whole, objective_of(whole, data, is_named=isinstance(model, str))), data
-    )
+    objective = objective_of(whole, data, is_named=isinstance(model, str))
+    return FunctionalModel(Network(whole, objective), data)
 
 
 def tff_datasets(
@@ -84,7 +83,7 @@ class ClientTensors(NamedTuple):
     batches: np.ndarray  # for each step, a row of positions in `inputs`; a short batch ends in -1s
     seeds: np.ndarray  # for each step's random layers
     scale: np.float32 = np.float32(1)  # a factor on the update, applied before it is aggregated
-    number: np.float32 = np.float32(0)  # its index, for the tff engine to seed its own noise by
+    number: np.float32 = np.float32(-1)  # if given, the aggregator gets it in place of a weight
     rate: np.float32 = np.float32(1)  # a factor on its gradients, for a rate that changes by round
 
     def batch(self, step: tf.Tensor) -> tuple[_Inputs, tf.Tensor]:
@@ -105,31 +104,24 @@ def client_tensors(
     positions = np.full((len(batches), max(map(len, batches))), -1, np.int32)
     for step, batch in enumerate(batches):
         positions[step, : len(batch)] = np.searchsorted(rows, batch)
-    return ClientTensors(
-        inputs=np.asarray(clients.features)[rows],
-        labels=np.asarray(clients.labels)[rows].astype(clients.take(rows[:0])[1].dtype),
-        batches=positions,
-        seeds=np.array([layer_seed(random) for _ in batches], np.int64),
-    )
+    layer_seeds = np.array([layer_seed(random) for _ in batches], np.int64)
+    labels = np.asarray(clients.labels)[rows].astype(clients.take(rows[:0])[1].dtype)
+    return ClientTensors(np.asarray(clients.features)[rows], labels, positions, layer_seeds)
 
 
 class FunctionalModel(tff.learning.models.FunctionalModel):
-    """Its metrics are `train_acc` and `train_loss` or, with `as_sums`, the sums behind them."""
+    """Its metrics are `train_acc` and `train_loss` or, with `as_sums`, the sums behind them.
+
+    `tensors_type` is the TFF type of a client's `ClientTensors`.
+    """
 
     def __init__(
-        self,
-        network: Network,
-        data: FederatedData,
-        *,
-        weight_decay: float = 0.0,
-        as_sums: bool = False,
+        self, network: Network, data: FederatedData, weight_decay: float = 0, as_sums: bool = False
     ) -> None:
         self._network, self._data = network, data
 
         @tf.function(autograph=False)  # traced as on the fast engine
-        def predict(
-            weights: tuple[Weights, tuple[()]], x: _Inputs, training: bool = True
-        ) -> tuple[tf.Tensor, tf.Tensor]:
+        def predict(weights: tuple, x: _Inputs, training: bool = True) -> tuple[tf.Tensor, ...]:
             with _constants_inlined():
                 output, penalty = network.output(weights[0], x[0], x[1] if training else None)
             if weight_decay:
@@ -139,37 +131,33 @@ class FunctionalModel(tff.learning.models.FunctionalModel):
         def loss(output: tuple[tf.Tensor, tf.Tensor], y: tf.Tensor, _: None) -> tf.Tensor:
             return network.objective.of_batch(output[0], y)[0] + output[1]
 
-        add_batch = functools.partial(_add_batch, network.objective)
-        means = functools.partial(_means, network.objective)
-        self._labels = data.train.take(np.arange(0))[1]  # for their type and shape
-        labels = tf.TensorSpec([None, *self._labels.shape[1:]], self._labels.dtype)
-        inputs = (tf.TensorSpec([None, *data.shape]), tf.TensorSpec([], tf.int64))
+        def no_sums() -> Tensors:
+            return OrderedDict((name, tf.zeros([])) for name in Tally._fields)
+
+        def add(sums: Tensors, labels: tf.Tensor, batch_output: Any, _: None = None) -> Tensors:
+            more = tf.unstack(network.objective.of_batch(batch_output.predictions[0], labels)[1])
+            return OrderedDict((n, sums[n] + more[i]) for i, n in enumerate(Tally._fields))
+
+        def means(sums: Tensors) -> Tensors:
+            """An empty cohort gives NaN, which the logger leaves as an empty cell."""
+            names = {"train_acc": "correct"} if network.objective.task.has_classes else {}
+            names["train_loss"] = "loss"
+            return OrderedDict((n, sums[of] / sums["examples"]) for n, of in names.items())
+
+        example = client_tensors(data.train, [data.train.rows[:1]], np.random.default_rng(0))
+        types = (tff.TensorType(a.dtype.type, (None, *a.shape[1:])[: a.ndim]) for a in example)
+        any_batches = tff.TensorType(np.int32, [None, None])
+        self.tensors_type = tff.to_type(ClientTensors(*types)._replace(batches=any_batches))
+        labels = tf.TensorSpec([None, *example.labels.shape[1:]], example.labels.dtype)
         super().__init__(
             initial_weights=(tuple(network.layout.split(network.initial_weights)), ()),
             predict_on_batch_fn=predict,
             loss_fn=loss,
-            metrics_fns=(_no_metrics, add_batch, (lambda sums: sums) if as_sums else means),
-            input_spec=(inputs, labels),
+            metrics_fns=(no_sums, add, (lambda sums: sums) if as_sums else means),
+            input_spec=((tf.TensorSpec([None, *data.shape]), tf.TensorSpec([], tf.int64)), labels),
         )
 
-    @property
-    def tensors_type(self) -> tff.Type:
-        """The TFF type of a client's `ClientTensors`."""
-        features = self._data.train.features
-        types = ClientTensors(
-            inputs=tff.TensorType(features.dtype.type, [None, *features.shape[1:]]),
-            labels=tff.TensorType(self._labels.dtype.type, [None, *self._labels.shape[1:]]),
-            batches=tff.TensorType(np.int32, [None, None]),
-            seeds=tff.TensorType(np.int64, [None]),
-            scale=tff.TensorType(np.float32),
-            number=tff.TensorType(np.float32),
-            rate=tff.TensorType(np.float32),
-        )
-        return tff.to_type(types)
-
-    def evaluate(
-        self, weights: tff.learning.models.ModelWeights, split: str = "val"
-    ) -> dict[str, float]:
+    def evaluate(self, weights: ModelWeights, split: str = "val") -> dict[str, float]:
         """Scores TFF's `ModelWeights` on "val" or "test" data, under the log's column names."""
         split = one_of("split", split, ("val", "test"))
         clients = self._data.test if split == "test" else self._data.validation
@@ -193,31 +181,3 @@ def _constants_inlined() -> Iterator[None]:
         yield
     finally:
         del graph.capture
-
-
-def _no_metrics() -> Tensors:
-    return collections.OrderedDict(loss=tf.zeros([]), correct=tf.zeros([]), examples=tf.zeros([]))
-
-
-def _add_batch(
-    objective: Objective,
-    sums: Tensors,
-    labels: tf.Tensor,
-    batch_output: tff.learning.models.BatchOutput,
-    sample_weight: None = None,
-) -> Tensors:
-    more = tf.unstack(objective.of_batch(batch_output.predictions[0], labels)[1])
-    return collections.OrderedDict(
-        (name, sums[name] + a) for name, a in zip(Tally._fields, more, strict=True)
-    )
-
-
-def _means(objective: Objective, sums: Tensors) -> Tensors:
-    """An empty cohort gives NaN, which the logger leaves as an empty cell."""
-    means = collections.OrderedDict(
-        train_acc=sums["correct"] / sums["examples"],
-        train_loss=sums["loss"] / sums["examples"],
-    )
-    if not objective.task.has_classes:
-        del means["train_acc"]
-    return means

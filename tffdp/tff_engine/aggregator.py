@@ -1,40 +1,27 @@
 """A plan as a TFF aggregation factory."""
 
 import collections
-import functools
-import math
 import warnings
-from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import dp_accounting
 import numpy as np
-import numpy.typing as npt
 import tensorflow as tf
 
 from tffdp import seeds
 from tffdp.privacy import clipping
-from tffdp.privacy.mechanisms import mechanism_of
-from tffdp.privacy.mechanisms.correlated import Correlated
+from tffdp.privacy.mechanism import Mechanism
 from tffdp.privacy.plan import Plan
-from tffdp.tff_engine import check_plan, client_noise
-from tffdp.tff_engine.noise import (
-    check_noisable,
-    correlate,
-    fresh_salt,
-    round_within,
-    standard_normal,
-)
+from tffdp.tff_engine import check_plan, noise
+from tffdp.tff_engine.client_noise import ClientNoise
 from tffdp.tff_runtime.importing import privacy
 from tffdp.tff_runtime.worker import tff
 
 _Update: TypeAlias = tf.Tensor  # or any nested structure of them
 
 
-def aggregator(
-    plan: Plan, *, seed: int | None = None
-) -> tff.aggregators.UnweightedAggregationFactory:
-    """A TFF aggregation factory that follows the plan, and ends with it.
+def aggregator(plan: Plan, *, seed: int | None = None) -> tff.aggregators.AggregationFactory:
+    """An unweighted TFF aggregation factory that follows the plan, and ends with it.
 
     The plan's ε holds only with the cohorts of `tffdp.cohorts(plan)`, each state used once.
     With no seed, every `initialize()` draws fresh noise. The state holds its key: keep it secret.
@@ -42,43 +29,45 @@ def aggregator(
     trust, a round with fewer than `min_survivors` clients gives zeros.
     """
     check_plan(plan)
-    if plan.trust == "central":
-        return _central(plan, seeds.key_from(seed), is_salted=seed is None)
+    key, is_salted = seeds.key_from(seed), seed is None
+    if plan.noise_type.is_at_server:
+        return ServerNoise(plan, key, is_salted)
     if seed is not None:
         warnings.warn(
             f"seed does not repeat the noise under trust {plan.trust}: an aggregator cannot tell "
             "clients apart, so each draws a fresh seed. train(engine='tff') does repeat it.",
             stacklevel=2,
         )
-    return client_noise.Anonymous(plan, seeds.key_from(seed))
+    return _Unnumbered(ClientNoise(plan, key, is_salted=True))
 
 
-def keyed_aggregator(plan: Plan, key: int) -> tff.aggregators.AggregationFactory:
-    """For the engine, whose rounds must come out the same when they are done again."""
-    if plan.trust == "central":
-        return _central(plan, key, is_salted=False)
-    return client_noise.Numbered(plan, key)
+class _Unnumbered(tff.aggregators.UnweightedAggregationFactory):
+    """For a user's own loop, whose clients have no numbers."""
 
-
-def _central(
-    plan: Plan, key: int, *, is_salted: bool
-) -> tff.aggregators.DifferentiallyPrivateFactory:
-    query_of_size = functools.partial(_PlannedQuery, plan, key, is_salted)
-    if mechanism_of(plan).remembered_vectors:
-        return _SizedFactory(query_of_size)
-    return tff.aggregators.DifferentiallyPrivateFactory(query_of_size(0))
-
-
-class _SizedFactory(tff.aggregators.DifferentiallyPrivateFactory):
-    """Makes its query once it knows the updates' size, which correlated noise's memory needs."""
-
-    def __init__(self, query_of_size: Callable[[int], "_PlannedQuery"]) -> None:
-        super().__init__(query_of_size(0))
-        self._query_of_size = query_of_size
+    def __init__(self, factory: ClientNoise) -> None:
+        self._factory = factory
 
     def create(self, value_type: tff.Type) -> tff.templates.AggregationProcess:
-        tensors = tff.structure.flatten(value_type)
-        query = self._query_of_size(sum(math.prod(tensor.shape) for tensor in tensors))
+        numbered = self._factory.create(value_type, tff.TensorType(np.float32))
+
+        @tff.federated_computation(numbered.state_type, tff.FederatedType(value_type, tff.CLIENTS))
+        def next_round(state: tff.Value, values: tff.Value) -> tff.Value:
+            return numbered.next(state, values, tff.federated_value(0.0, tff.CLIENTS))
+
+        return tff.templates.AggregationProcess(numbered.initialize, next_round)
+
+
+class ServerNoise(tff.aggregators.DifferentiallyPrivateFactory):
+    """It makes its query once it knows the updates' size, which correlated noise's memory needs.
+
+    With `is_salted`, each `initialize()` gives other noise. Without, a round can be done again.
+    """
+
+    def __init__(self, plan: Plan, key: int, is_salted: bool) -> None:
+        self._arguments = plan, key, is_salted
+
+    def create(self, value_type: tff.Type) -> tff.templates.AggregationProcess:
+        query = _PlannedQuery(*self._arguments, size=sum(noise.sizes_of(value_type)))
         return tff.aggregators.DifferentiallyPrivateFactory(query).create(value_type)
 
 
@@ -105,29 +94,20 @@ class _PlannedQuery(privacy.SumAggregationDPQuery):
     """
 
     def __init__(self, plan: Plan, key: int, is_salted: bool, size: int) -> None:
-        self._plan, self._is_salted, self._size = plan, is_salted, size
-        mechanism = mechanism_of(plan)
-        self._slots = mechanism.remembered_vectors
-        self._recurrence = mechanism.recurrence if isinstance(mechanism, Correlated) else None
-        self._clips = np.array(
-            [clipping.planned_clip(plan, t) for t in range(plan.rounds)], np.float32
-        )
-        self._seeds = {
-            stream: np.array([seeds.tensorflow_seed(key, stream, t) for t in range(plan.rounds)])
-            for stream in (seeds.Stream.UPDATE_NOISE, seeds.Stream.COUNT_NOISE)
-        }
+        self._plan, self._key, self._is_salted, self._size = plan, key, is_salted, size
+        self._noise = Mechanism(plan).noise
+        self._clips = np.array([plan.clip_in(t) for t in range(plan.rounds + 1)], np.float32)
 
     def initial_global_state(self) -> QueryState:
-        salt = fresh_salt() if self._is_salted else tf.zeros([2], tf.int64)
-        clip = tf.constant(self._clips[0])
-        past_noise, factor = tf.zeros([self._slots, self._size]), tf.ones([], tf.float64)
+        salt = noise.fresh_salt() if self._is_salted else tf.zeros([2], tf.int64)
+        clip, factor = tf.constant(self._clips[0]), tf.ones([], tf.float64)
+        past_noise = tf.zeros([self._noise.remembered_vectors, self._size])
         return QueryState(tf.constant(0), clip, clip, tf.constant(False), salt, past_noise, factor)
 
     def derive_sample_params(self, global_state: QueryState) -> tf.Tensor:
         return global_state.clip
 
     def initial_sample_state(self, template: _Update | None = None) -> _Record:
-        check_noisable(template)
         return _Record(super().initial_sample_state(template), tf.zeros([]), tf.zeros([]))
 
     def preprocess_record(self, params: tf.Tensor, record: _Update) -> _Record:
@@ -148,13 +128,13 @@ class _PlannedQuery(privacy.SumAggregationDPQuery):
         self, sample_state: _Record, global_state: QueryState
     ) -> tuple[_Update, QueryState, dp_accounting.DpEvent]:
         plan, clip = self._plan, global_state.clip
-        t = round_within(global_state.round, plan.rounds)
+        t = noise.round_within(global_state.round, plan.rounds)
 
-        def noise(size: int, stream: seeds.Stream) -> tf.Tensor:
-            seed = tf.bitwise.bitwise_xor(tf.gather(self._seeds[stream], t), global_state.salt)
-            return standard_normal(size, seed)
+        def draw(size: int, stream: seeds.Stream) -> tf.Tensor:
+            seed = noise.seed_of(plan, self._key, stream, t) ^ global_state.salt
+            return noise.standard_normal(size, seed)
 
-        def now(multipliers: npt.ArrayLike) -> tf.Tensor:
+        def now(multipliers: object) -> tf.Tensor:
             return global_state.noise_factor * tf.gather(np.array(multipliers), t)
 
         cohort = tf.gather(np.array(plan.cohort_sizes), t)
@@ -162,33 +142,27 @@ class _PlannedQuery(privacy.SumAggregationDPQuery):
         sizes = [each.shape.num_elements() for each in sums]
         multiplier = now(clipping.update_noise(plan))
         deviation = tf.math.multiply_no_nan(tf.cast(clip, tf.float64), multiplier)  # none: inf * 0
-        whole, past_noise = noise(sum(sizes), seeds.Stream.UPDATE_NOISE), global_state.past_noise
-        if self._recurrence and self._slots:
-            whole, past_noise = correlate(whole, past_noise, self._recurrence, t)
-        draws = tf.split(whole * deviation, sizes)
+        whole, past_noise = draw(self._size, seeds.Stream.UPDATE_NOISE), global_state.past_noise
+        if self._noise.remembered_vectors:
+            whole, past_noise = noise.correlate(whole, past_noise, self._noise.recurrence, t)
         means = [
-            (each + tf.cast(tf.reshape(draw, each.shape), each.dtype)) / tf.cast(cohort, each.dtype)
-            for each, draw in zip(sums, draws, strict=True)
+            (each + tf.cast(tf.reshape(part, each.shape), each.dtype)) / tf.cast(cohort, each.dtype)
+            for each, part in zip(sums, tf.split(whole * deviation, sizes), strict=True)
         ]
 
-        next_clip = tf.gather(self._clips, tf.minimum(t + 1, plan.rounds - 1))
+        next_clip = tf.gather(self._clips, t + 1)
         if plan.clip == "adaptive":
-            draw = noise(1, seeds.Stream.COUNT_NOISE) * now(clipping.count_noise(plan))
-            count = sample_state.unclipped + tf.cast(draw[0], tf.float32)
+            on_count = draw(1, seeds.Stream.COUNT_NOISE)[0] * now(clipping.count_noise(plan))
+            count = sample_state.unclipped + tf.cast(on_count, tf.float32)
             quantile = _quantile_query(clip, cohort)
             estimate = quantile.get_noised_result(count, quantile.initial_global_state())[0]
             next_clip = tf.clip_by_value(estimate, *clipping.CLIP_RANGE)
 
-        state = global_state._replace(
-            round=t + 1,
-            clip=next_clip,
-            last_clip=clip,
-            had_nonfinite_update=sample_state.nonfinite > 0,
-            past_noise=past_noise,
-        )
+        state = global_state._replace(round=t + 1, clip=next_clip, past_noise=past_noise)
+        state = state._replace(last_clip=clip, had_nonfinite_update=sample_state.nonfinite > 0)
         # One float64 event: dp-accounting drops part of TFF's own float32 pair of events.
         event = dp_accounting.GaussianDpEvent(now(plan.noise_multipliers))
-        if self._slots:  # correlated rounds cannot be charged one by one
+        if self._noise.remembered_vectors:  # correlated rounds cannot be charged one by one
             event = dp_accounting.UnsupportedDpEvent()
         return tf.nest.pack_sequence_as(sample_state.update, means), state, event
 

@@ -4,7 +4,6 @@ It shares only the cohorts, the batches, the noise's draws and each client's sca
 engine. So each engine checks the other's training, clipping, aggregation and server step.
 """
 
-import collections
 import contextlib
 import dataclasses
 from collections.abc import Iterator
@@ -16,33 +15,38 @@ from tffdp.algorithms.round import Engine, Job, Metrics, State
 from tffdp.algorithms.server import ADAM_DECAY, ADAM_EPSILON
 from tffdp.errors import UsageError
 from tffdp.models.layout import Tally, join
-from tffdp.privacy import clipping
-from tffdp.privacy.mechanisms.interface import PrivacyState
-from tffdp.tff_engine.adapters import ClientTensors, FunctionalModel, client_tensors
-from tffdp.tff_engine.aggregator import keyed_aggregator
+from tffdp.privacy.mechanism import PrivacyState
+from tffdp.tff_engine.adapters import ClientTensors, FunctionalModel, ModelWeights, client_tensors
+from tffdp.tff_engine.aggregator import ServerNoise
+from tffdp.tff_engine.client_noise import ClientNoise
 from tffdp.tff_engine.fed_avg import TffState, tff_fed_avg
 from tffdp.tff_runtime.worker import MOST_MESSAGE_BYTES, temporary_worker, tff
 
-# TFF's name for each of the server's moments, and its sign there: TFF's updates point backward.
-_MOMENTS = {"momentum": ("accumulator", -1), "second_moment": ("preconditioner", 1)}
+# TFF's name for each of the server's moments: ours, and its sign. TFF's updates point backward.
+_MOMENTS = {"accumulator": ("momentum", -1), "preconditioner": ("second_moment", 1)}
 
 
 @contextlib.contextmanager
 def running(job: Job) -> Iterator[Engine]:
-    process = _process(job)
+    process, noise = _process(job), job.mechanism.noise
 
     def step(state: State, noise_factor: float) -> tuple[State, Metrics]:
-        output = process.next(_to_tff(job, state, noise_factor, initial), _cohort(job, state))
-        measured = output.metrics["client_work"]
+        output = process.next(_to_tff(job, state, noise_factor, initial), _cohort(job, state.round))
+        query, measured = output.state.aggregator.query_state, output.metrics["client_work"]
         tally = Tally(**{name: float(total) for name, total in measured["train"].items()})
         metrics = Metrics(tally, bool(measured["nonfinite_updates"]))
-        after = _from_tff(job, output.state, state)
-        if job.plan.trust != "central":
-            survivors = int(output.state.aggregator.query_state.survivors)
-            metrics.of_mechanism = job.mechanism.noise.log_columns(survivors)
-            if metrics.of_mechanism.get("released") == 0:  # the server's optimizer waits too
-                after = dataclasses.replace(after, weights=state.weights, server=state.server)
-        return after, metrics
+        if noise.is_at_server:
+            past_noise = query.past_noise if noise.remembered_vectors else None
+            privacy = PrivacyState(float(query.clip), past_noise)
+        else:
+            privacy = PrivacyState(job.plan.clip_in(state.round + 1))
+            metrics.of_mechanism = noise.log_columns(int(query.survivors))
+        after = dataclasses.replace(state, round=int(query.round), privacy=privacy)
+        if metrics.of_mechanism.get("released") == 0:  # the server's optimizer waits too
+            return after, metrics
+        weights, kept = join(output.state.global_model_weights.trainable), output.state.finalizer
+        server = {ours: sign * join(kept[n]) for n, (ours, sign) in _MOMENTS.items() if n in kept}
+        return dataclasses.replace(after, weights=weights, server=server), metrics
 
     with temporary_worker():
         initial = process.initialize()
@@ -51,35 +55,29 @@ def running(job: Job) -> Iterator[Engine]:
 
 def _process(job: Job) -> tff.learning.templates.LearningProcess:
     settings, optimizers = job.settings, tff.learning.optimizers
-    server_optimizer = optimizers.build_sgdm(settings.server_lr, settings.server_momentum or None)
+    rate, momentum = settings.server_lr, settings.server_momentum
+    server_optimizer = optimizers.build_sgdm(rate, momentum or None)
     if settings.server_optimizer == "adam":
-        server_optimizer = optimizers.build_adam(
-            settings.server_lr, settings.server_momentum, ADAM_DECAY, ADAM_EPSILON
-        )
+        server_optimizer = optimizers.build_adam(rate, momentum, ADAM_DECAY, ADAM_EPSILON)
+    factory = ServerNoise if job.mechanism.noise.is_at_server else ClientNoise
     return tff_fed_avg(
-        FunctionalModel(job.network, job.data, weight_decay=settings.weight_decay, as_sums=True),
+        FunctionalModel(job.network, job.data, settings.weight_decay, as_sums=True),
         optimizers.build_sgdm(settings.client_lr, settings.client_momentum or None),
         server_optimizer,
-        model_aggregator=keyed_aggregator(job.plan, job.key),
+        model_aggregator=factory(job.plan, job.key, is_salted=False),
         prox_mu=settings.prox_mu,
     )
 
 
-def _cohort(job: Job, state: State) -> list[ClientTensors]:
+def _cohort(job: Job, round_: int) -> list[ClientTensors]:
     """The round's clients. FedNova and weighting by size are a scale on each one's update."""
-    indices = job.cohort(state.round)
-    scales = job.factors(state.round, indices).prod(axis=1)
+    indices, cohort = job.cohort(round_), []
     # The clients' optimizer has the largest rate of any round.
-    rate = np.float32(job.settings.in_round(state.round).client_lr / (job.settings.client_lr or 1))
-    cohort = []
-    for index, scale in zip(indices, scales, strict=True):
-        client = job.work(state.round, index)
-        batches, random = list(client.batches), client.random(seeds.Stream.LAYERS)
-        cohort.append(
-            client_tensors(job.data.train, batches, random)._replace(
-                scale=scale, number=np.float32(index), rate=rate
-            )
-        )
+    rate = np.float32(job.settings.in_round(round_).client_lr / (job.settings.client_lr or 1))
+    for index, scale in zip(indices, job.factors(round_, indices).prod(axis=1), strict=True):
+        work = job.work(round_, index)
+        tensors = client_tensors(job.data.train, work.batches, work.random(seeds.Stream.LAYERS))
+        cohort.append(tensors._replace(scale=scale, number=np.float32(index), rate=rate))
     if sum(array.nbytes for client in cohort for array in client) > MOST_MESSAGE_BYTES:
         raise UsageError(
             "The tff engine sends a round's examples to TFF's worker in one message, and these "
@@ -89,43 +87,20 @@ def _cohort(job: Job, state: State) -> list[ClientTensors]:
 
 
 def _to_tff(job: Job, state: State, noise_factor: float, initial: TffState) -> TffState:
-    def parts(flat: np.ndarray) -> tuple[np.ndarray, ...]:
-        return tuple(job.network.layout.split(flat))
-
-    optimizer = collections.OrderedDict(initial.finalizer)
-    for name, (tff_name, sign) in _MOMENTS.items():
-        if tff_name in optimizer:
-            optimizer[tff_name] = parts(sign * state.server.get(name, np.zeros_like(state.weights)))
-    optimizer["learning_rate"] = np.float32(
-        job.settings.in_round(state.round).server_rate(job.plan, state.round)
-    )
+    split, t, optimizer = job.network.layout.split, state.round, initial.finalizer.copy()
+    for name, (ours, sign) in _MOMENTS.items():
+        if name in optimizer and ours in state.server:
+            optimizer[name] = tuple(split(sign * state.server[ours]))
+    optimizer["learning_rate"] = np.float32(job.settings.in_round(t).server_rate(job.plan, t))
     if "step" in optimizer:
-        optimizer["step"] = np.int32(state.round)
-    query, past_noise = initial.aggregator.query_state, state.privacy.past_noise
-    query = query._replace(round=np.int32(state.round))
-    if job.plan.trust == "central":  # noise that clients add has no state but the round
-        query = query._replace(
-            clip=np.float32(state.privacy.clip),
-            past_noise=query.past_noise if past_noise is None else past_noise,
-            noise_factor=np.float64(noise_factor),
-        )
+        optimizer["step"] = np.int32(t)
+    query, (clip, past_noise) = initial.aggregator.query_state, state.privacy
+    query = query._replace(round=np.int32(t))
+    if job.mechanism.noise.is_at_server:  # noise that clients add has no state but the round
+        query = query._replace(clip=np.float32(clip), noise_factor=np.float64(noise_factor))
+        query = query if past_noise is None else query._replace(past_noise=past_noise)
     return initial._replace(
-        global_model_weights=tff.learning.models.ModelWeights(parts(state.weights), ()),
+        global_model_weights=ModelWeights(tuple(split(state.weights)), ()),
         aggregator=initial.aggregator._replace(query_state=query),
         finalizer=optimizer,
     )
-
-
-def _from_tff(job: Job, state: TffState, before: State) -> State:
-    query = state.aggregator.query_state
-    server = {
-        name: sign * join(state.finalizer[tff_name])
-        for name, (tff_name, sign) in _MOMENTS.items()
-        if tff_name in state.finalizer
-    }
-    privacy = PrivacyState(clipping.planned_clip(job.plan, int(query.round)))
-    if job.plan.trust == "central":
-        past_noise = query.past_noise if len(query.past_noise) else None
-        privacy = PrivacyState(float(query.clip), past_noise)
-    weights = join(state.global_model_weights.trainable)
-    return State(int(query.round), weights, privacy, server, average=before.average)

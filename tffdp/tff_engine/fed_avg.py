@@ -5,19 +5,21 @@ client. Serialising and rebuilding those takes several times as long as training
 state, the metrics, the aggregator and the server's step here are TFF's usual ones.
 """
 
-import collections
+from collections import OrderedDict
 from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from tffdp.errors import UsageError, real_number
-from tffdp.tff_engine.adapters import ClientTensors, FunctionalModel, Tensors, Weights
+from tffdp.tff_engine.adapters import ClientTensors, FunctionalModel, ModelWeights, Tensors
 from tffdp.tff_runtime.worker import tff
 
-TffState: TypeAlias = tff.learning.templates.LearningAlgorithmState
-_ModelWeights: TypeAlias = tff.learning.models.ModelWeights
+templates = tff.learning.templates
+TffState: TypeAlias = templates.LearningAlgorithmState
 _Optimizer: TypeAlias = tff.learning.optimizers.Optimizer
+_AN_OPTIMIZER = "TFF's own optimizers, such as tff.learning.optimizers.build_sgdm(0.1)"
+_A_FACTORY = "a TFF aggregation factory, such as tffdp.aggregator(plan)"
 
 
 def tff_fed_avg(
@@ -40,171 +42,101 @@ def tff_fed_avg(
             one is given the number of examples that each client trained on.
         prox_mu: FedProx's μ (Li et al. 2020): each client's loss gains μ/2 ‖w − w_global‖².
     """
-    if not isinstance(model, FunctionalModel):
-        raise UsageError(
-            f"tff_fed_avg takes what tffdp.tff_model returns, not a {type(model).__name__}. "
-            "For another model, use tff.learning.algorithms.build_unweighted_fed_avg."
-        )
+    server_optimizer = server_optimizer_fn or tff.learning.optimizers.build_sgdm(1.0)
+    factory = model_aggregator or tff.aggregators.UnweightedMeanFactory()
+    if isinstance(factory, tff.aggregators.UnweightedAggregationFactory):
+        factory = tff.aggregators.as_weighted_aggregator(factory)
+    for given, kind, wanted in (
+        (model, FunctionalModel, "what tffdp.tff_model returns"),
+        (client_optimizer_fn, _Optimizer, _AN_OPTIMIZER),
+        (server_optimizer, _Optimizer, _AN_OPTIMIZER),
+        (factory, tff.aggregators.WeightedAggregationFactory, _A_FACTORY),
+    ):
+        if not isinstance(given, kind):
+            raise UsageError(f"tff_fed_avg takes {wanted}, not a {type(given).__name__}.")
     prox_mu = real_number("prox_mu", prox_mu, zero=True)
-    if server_optimizer_fn is None:
-        server_optimizer_fn = tff.learning.optimizers.build_sgdm(1.0)
-    for optimizer in (client_optimizer_fn, server_optimizer_fn):
-        if not isinstance(optimizer, tff.learning.optimizers.Optimizer):
-            raise UsageError(
-                "tff_fed_avg takes TFF's own optimizers, such as "
-                f"tff.learning.optimizers.build_sgdm(0.1), not a {type(optimizer).__name__}."
-            )
-    if model_aggregator is None:
-        model_aggregator = tff.aggregators.UnweightedMeanFactory()
-    if isinstance(model_aggregator, tff.aggregators.UnweightedAggregationFactory):
-        model_aggregator = tff.aggregators.as_weighted_aggregator(model_aggregator)
-    if not isinstance(model_aggregator, tff.aggregators.WeightedAggregationFactory):
-        raise UsageError(
-            "model_aggregator must be a TFF aggregation factory, such as tffdp.aggregator(plan), "
-            f"not a {type(model_aggregator).__name__}."
-        )
 
-    @tff.tensorflow.computation
-    def initial_weights() -> _ModelWeights:
-        return _ModelWeights(*model.initial_weights)
-
+    initial_weights = tff.tensorflow.computation(lambda: ModelWeights(*model.initial_weights))
     weights_type = initial_weights.type_signature.result
-    client_work = _client_work(model, client_optimizer_fn, prox_mu, weights_type)
-    aggregator = model_aggregator.create(weights_type.trainable, tff.TensorType(np.float32))
-    finalizer = tff.learning.templates.build_apply_optimizer_finalizer(
-        server_optimizer_fn, weights_type
-    )
-    by_number = getattr(model_aggregator, "takes_client_numbers", False)  # see client_noise.py
-    return _compose(initial_weights, client_work, aggregator, finalizer, by_number=by_number)
-
-
-def _client_work(
-    model: FunctionalModel, optimizer: _Optimizer, prox_mu: float, weights_type: tff.Type
-) -> tff.Computation:
-    """From the server's weights and the clients' tensors to their results and summed metrics."""
-
-    @tff.tensorflow.computation(weights_type, model.tensors_type)
-    @tf.function
-    def client_update(
-        weights: _ModelWeights, client: ClientTensors
-    ) -> tuple[tff.learning.templates.ClientResult, tuple[Tensors, tf.Tensor]]:
-        start = weights.trainable
-        trained, metrics = _train(model, optimizer, prox_mu, start, client)
-        # TFF's updates point backward, like gradients.
-        update = tf.nest.map_structure(lambda old, new: client.scale * (old - new), start, trained)
-        examples = tf.reduce_sum(tf.cast(client.batches >= 0, tf.float32))
-        is_finite = tf.math.is_finite(tf.linalg.global_norm(update))
-        if not is_finite:
-            update = tf.nest.map_structure(tf.zeros_like, update)
-            examples = 0.0
-            metrics = model.initialize_metrics_state()
-        return tff.learning.templates.ClientResult(update, examples), (
-            metrics,
-            tf.cast(~is_finite, tf.int32),
-        )
+    client_update = _client_update(model, client_optimizer_fn, prox_mu, weights_type)
+    aggregator = factory.create(weights_type.trainable, tff.TensorType(np.float32))
+    finalizer = templates.build_apply_optimizer_finalizer(server_optimizer, weights_type)
 
     @tff.tensorflow.computation(client_update.type_signature.result[1])
-    def measure(sums: Tensors, nonfinite_updates: tf.Tensor) -> dict[str, Tensors | tf.Tensor]:
-        train = model.finalize_metrics(sums)
-        return collections.OrderedDict(train=train, nonfinite_updates=nonfinite_updates)
-
-    @tff.federated_computation(
-        tff.FederatedType(weights_type, tff.SERVER),
-        tff.FederatedType(model.tensors_type, tff.CLIENTS),
-    )
-    def client_work(weights: tff.Value, clients: tff.Value) -> tuple[tff.Value, tff.Value]:
-        broadcast = tff.federated_broadcast(weights)
-        results, metrics = tff.federated_map(client_update, (broadcast, clients))
-        return results, tff.federated_map(measure, tff.federated_sum(metrics))
-
-    return client_work
-
-
-def _train(
-    model: FunctionalModel,
-    optimizer: _Optimizer,
-    prox_mu: float,
-    start: Weights,
-    client: ClientTensors,
-) -> tuple[Weights, Tensors]:
-    """One client's local steps. Every shape follows from its own batches, and nothing is masked."""
-    weights, metrics = start, model.initialize_metrics_state()
-    optimizer_state = optimizer.initialize(tf.nest.map_structure(tf.TensorSpec.from_tensor, start))
-    for step in tf.range(tf.size(client.seeds)):
-        x, y = client.batch(step)
-        with tf.GradientTape() as tape:
-            tape.watch(weights)
-            output = model.predict_on_batch((weights, ()), x, training=True)
-            loss = model.loss(output, y)
-            if prox_mu:
-                distances = tf.nest.map_structure(tf.subtract, weights, start)
-                loss += prox_mu * tf.add_n([tf.nn.l2_loss(each) for each in distances])
-        gradients = tape.gradient(loss, weights, unconnected_gradients="zero")
-        gradients = tf.nest.map_structure(
-            lambda each: client.rate * tf.convert_to_tensor(each), gradients
-        )
-        optimizer_state, weights = optimizer.next(optimizer_state, weights, gradients)
-        batch_output = tff.learning.models.BatchOutput(loss, output, tf.shape(y)[0])
-        metrics = model.update_metrics_state(metrics, y, batch_output)
-    return weights, metrics
-
-
-def _compose(
-    initial_weights: tff.Computation,
-    client_work: tff.Computation,
-    aggregator: tff.templates.AggregationProcess,
-    finalizer: tff.learning.templates.FinalizerProcess,
-    *,
-    by_number: bool,
-) -> tff.learning.templates.LearningProcess:
-    """The `LearningProcess` that `compose_learning_process` would make of these parts."""
+    def measure(sums: Tensors, nonfinite_updates: tf.Tensor) -> OrderedDict:
+        return OrderedDict(train=model.finalize_metrics(sums), nonfinite_updates=nonfinite_updates)
 
     @tff.federated_computation
     def initialize() -> tff.Value:
-        state = TffState(
-            global_model_weights=tff.federated_eval(initial_weights, tff.SERVER),
-            distributor=tff.federated_value((), tff.SERVER),
-            client_work=tff.federated_value((), tff.SERVER),
-            aggregator=aggregator.initialize(),
-            finalizer=finalizer.initialize(),
-        )
-        return tff.federated_zip(state)
+        weights = tff.federated_eval(initial_weights, tff.SERVER)
+        nothing = tff.federated_value((), tff.SERVER)  # the distributor's and the clients' state
+        states = (nothing, nothing, aggregator.initialize(), finalizer.initialize())
+        return tff.federated_zip(TffState(weights, *states))
 
     state_type = initialize.type_signature.result
 
-    @tff.federated_computation(state_type, client_work.type_signature.parameter[1])
-    def next_round(
-        state: tff.Value, client_data: tff.Value
-    ) -> tff.learning.templates.LearningProcessOutput:
-        results, client_metrics = client_work(state.global_model_weights, client_data)
-        weights = client_data.number if by_number else results.update_weight
-        aggregated = aggregator.next(state.aggregator, results.update, weights)
+    @tff.federated_computation(state_type, tff.FederatedType(model.tensors_type, tff.CLIENTS))
+    def next_round(state: tff.Value, client_data: tff.Value) -> templates.LearningProcessOutput:
+        broadcast = tff.federated_broadcast(state.global_model_weights)
+        results, sums = tff.federated_map(client_update, (broadcast, client_data))
+        aggregated = aggregator.next(state.aggregator, results.update, results.update_weight)
         finalized = finalizer.next(state.finalizer, state.global_model_weights, aggregated.result)
-        next_state = TffState(
-            global_model_weights=finalized.result,
+        states = (state.distributor, state.client_work, aggregated.state, finalized.state)
+        metrics = OrderedDict(
             distributor=state.distributor,
-            client_work=state.client_work,
-            aggregator=aggregated.state,
-            finalizer=finalized.state,
-        )
-        metrics = collections.OrderedDict(
-            distributor=tff.federated_value((), tff.SERVER),
-            client_work=client_metrics,
+            client_work=tff.federated_map(measure, tff.federated_sum(sums)),
             aggregator=aggregated.measurements,
             finalizer=finalized.measurements,
         )
-        return tff.learning.templates.LearningProcessOutput(
-            tff.federated_zip(next_state), tff.federated_zip(metrics)
-        )
+        next_state = tff.federated_zip(TffState(finalized.result, *states))
+        return templates.LearningProcessOutput(next_state, tff.federated_zip(metrics))
 
     @tff.tensorflow.computation(state_type.member)
-    def get_model_weights(state: TffState) -> _ModelWeights:
+    def get_weights(state: TffState) -> ModelWeights:
         return state.global_model_weights
 
     @tff.tensorflow.computation(state_type.member, state_type.member.global_model_weights)
-    def set_model_weights(state: TffState, weights: _ModelWeights) -> TffState:
+    def set_weights(state: TffState, weights: ModelWeights) -> TffState:
         return state._replace(global_model_weights=weights)
 
-    return tff.learning.templates.LearningProcess(
-        initialize, next_round, get_model_weights, set_model_weights
-    )
+    return templates.LearningProcess(initialize, next_round, get_weights, set_weights)
+
+
+def _client_update(
+    model: FunctionalModel, optimizer: _Optimizer, prox_mu: float, weights_type: tff.Type
+) -> tff.Computation:
+    """One client's local steps. Every shape follows from its own batches, and nothing is masked."""
+
+    @tff.tensorflow.computation(weights_type, model.tensors_type)
+    @tf.function
+    def client_update(sent: ModelWeights, client: ClientTensors) -> tuple:
+        start = weights = sent.trainable
+        metrics = model.initialize_metrics_state()
+        state = optimizer.initialize(tf.nest.map_structure(tf.TensorSpec.from_tensor, start))
+        for step in tf.range(tf.size(client.seeds)):
+            x, y = client.batch(step)
+            with tf.GradientTape() as tape:
+                tape.watch(weights)
+                output = model.predict_on_batch((weights, ()), x, training=True)
+                loss = model.loss(output, y)
+                if prox_mu:
+                    distances = tf.nest.map_structure(tf.subtract, weights, start)
+                    loss += prox_mu * tf.add_n([tf.nn.l2_loss(each) for each in distances])
+            raw = tape.gradient(loss, weights, unconnected_gradients="zero")
+            gradients = tf.nest.map_structure(lambda g: client.rate * tf.convert_to_tensor(g), raw)
+            state, weights = optimizer.next(state, weights, gradients)
+            batch_output = tff.learning.models.BatchOutput(loss, output, tf.shape(y)[0])
+            metrics = model.update_metrics_state(metrics, y, batch_output)
+
+        # TFF's updates point backward, like gradients.
+        update = tf.nest.map_structure(lambda old, new: client.scale * (old - new), start, weights)
+        examples = tf.reduce_sum(tf.cast(client.batches >= 0, tf.float32))
+        is_finite = tf.math.is_finite(tf.linalg.global_norm(update))
+        if not is_finite:
+            update, examples, metrics = tf.nest.map_structure(
+                tf.zeros_like, (update, examples, metrics)
+            )
+        weight = tf.where(client.number < 0, examples, client.number)
+        return templates.ClientResult(update, weight), (metrics, tf.cast(~is_finite, tf.int32))
+
+    return client_update

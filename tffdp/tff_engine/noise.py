@@ -1,19 +1,31 @@
-"""The noise of privacy/noise.py as TensorFlow operations, for TFF's worker."""
+"""The noise of privacy/noise/draws.py as TensorFlow operations, for TFF's worker."""
+
+import math
 
 import numpy as np
 import tensorflow as tf
 
+from tffdp import seeds
 from tffdp.errors import UsageError
-from tffdp.privacy.noise import Recurrence
+from tffdp.privacy.noise.draws import Recurrence
+from tffdp.privacy.plan import Plan
+from tffdp.tff_runtime.importing import tff
 
 
-def check_noisable(specs: object) -> None:
-    for spec in tf.nest.flatten(specs):
-        if not spec.dtype.is_floating:
-            raise UsageError(
-                f"The aggregator clips and noises what it gets, and so takes only floats, not "
-                f"{spec.dtype.name}. Cast that tensor to float32, or leave it out of the update."
-            )
+def sizes_of(update: tff.Type) -> list[int]:
+    """How many numbers each of an update's tensors has. They must be floats."""
+    tensors = tff.structure.flatten(update)
+    if others := [t.dtype.name for t in tensors if not tf.as_dtype(t.dtype).is_floating]:
+        raise UsageError(
+            f"The aggregator clips and noises what it gets, and so takes only floats, not "
+            f"{others[0]}. Cast that tensor to float32, or leave it out of the update."
+        )
+    return [math.prod(tensor.shape) for tensor in tensors]
+
+
+def seed_of(plan: Plan, key: int, stream: seeds.Stream, round_: tf.Tensor) -> tf.Tensor:
+    table = np.array([seeds.tensorflow_seed(key, stream, t) for t in range(plan.rounds)])
+    return tf.gather(table, round_within(round_, plan.rounds))
 
 
 def fresh_salt() -> tf.Tensor:

@@ -16,8 +16,8 @@ import sys
 import types
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 
+from tffdp import quiet
 from tffdp.errors import UsageError
 
 PACKAGES = ("tensorflow-federated==0.87.0", "tensorflow-privacy==0.9.0")
@@ -110,23 +110,11 @@ def _keras_2_for_tff_alone() -> Iterator[None]:
             vars(module)["tf"] = tffs_tensorflow
 
 
-@contextlib.contextmanager
-def _stderr_muted() -> Iterator[None]:
-    original = os.dup(2)
-    try:
-        with Path(os.devnull).open("wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        yield
-    finally:
-        os.dup2(original, 2)
-        os.close(original)
-
-
 def _mute_graph_optimizer() -> None:
     """TensorFlow prints two lines for each graph that TFF optimizes, whatever its log level."""
     backend = "tensorflow_federated.python.core.environments.tensorflow_backend"
     module = vars(importlib.import_module(f"{backend}.graph_optimizations"))
-    module["optimize_graph_spec"] = _stderr_muted()(module["optimize_graph_spec"])
+    module["optimize_graph_spec"] = quiet.stderr_muted()(module["optimize_graph_spec"])
 
 
 def _is_worth_showing(record: logging.LogRecord) -> bool:
@@ -135,6 +123,7 @@ def _is_worth_showing(record: logging.LogRecord) -> bool:
     return not ("Object was never used" in message and "assert_less_equal" in message)
 
 
+quiet.load_keras()
 privacy, tff = _import_both()
 _mute_graph_optimizer()
 logging.getLogger("tensorflow").addFilter(_is_worth_showing)

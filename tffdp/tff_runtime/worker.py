@@ -130,7 +130,7 @@ def _copy_for_unix_socket() -> Iterator[str]:
 
     The worker has no option for its address, and TFF has no executor that needs no worker.
     """
-    with BINARY.open("rb") as installed, open(os.memfd_create("worker"), "r+b") as copy:
+    with BINARY.open("rb") as installed, os.fdopen(os.memfd_create("worker"), "r+b") as copy:
         copy.truncate(BINARY.stat().st_size)
         with mmap.mmap(copy.fileno(), 0) as program:
             installed.readinto(program)

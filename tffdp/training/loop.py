@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
 import keras
+import numpy as np
 from tqdm import tqdm
 
 from tffdp import seeds
@@ -212,9 +213,9 @@ class _Loop:
         if is_evaluated and settings.log_test:
             row |= self._score("test")
         if settings.diagnostics:
-            figures = scoring.of_updates(job, metrics, seconds)
+            figures = _of_updates(job, metrics, seconds)
             if is_evaluated:
-                figures |= scoring.of_all_clients(job, self.state.model_weights)
+                figures |= scoring.of_all_clients(job.network, self.state.model_weights, job.data)
             row |= {f"nonprivate_{name}": value for name, value in figures.items()}
         return row
 
@@ -248,3 +249,23 @@ class _Loop:
             if len(losses) and len(losses) - 1 - losses.argmin() == settings.patience:
                 return "patience"
         return None
+
+
+def _of_updates(job: Job, metrics: Metrics, seconds: float) -> dict[str, float]:
+    """Diagnostics of the round's raw updates."""
+    size = job.network.layout.size
+    vectors_each_way = 2 if job.algorithm.traits.sends_unclipped else 1
+    figures = {
+        "cohort": metrics.cohort,
+        "seconds": seconds,
+        "bytes": 2 * vectors_each_way * metrics.cohort * job.network.initial_weights.nbytes,
+    }
+    if metrics.raw_norms:
+        norms = np.array(metrics.raw_norms)
+        scale = float(np.mean(np.square(metrics.raw_total / len(norms))))
+        figures["update_scale"] = scale
+        figures["update_variance"] = max(np.mean(norms**2) / size - scale, 0)
+        figures["largest_update"] = norms.max()
+        if job.plan.unit == "client":
+            figures["share_clipped"] = metrics.clipped / metrics.cohort
+    return figures

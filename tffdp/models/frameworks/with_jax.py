@@ -1,44 +1,44 @@
-"""JAX, which compiles everything with XLA. `Framework` says what each method is for."""
+"""JAX, which compiles everything with XLA. The package says what each function is for."""
 
-import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import jax
 
 from tffdp.models.frameworks import Tensor, Tensors
 
+has_dynamic_shapes = False
 
-class Jax:
-    has_dynamic_shapes = False
 
-    def gradient(
-        self, function: Callable[[Tensors], tuple[Tensor, Tensor]], weights: Tensors
-    ) -> tuple[Tensors, Tensor]:
-        return jax.grad(function, has_aux=True)(weights)
+def gradient(function: Callable, weights: Tensors) -> tuple[Tensors, Tensor]:
+    return jax.grad(function, has_aux=True)(weights)
 
-    def for_each(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return jax.vmap(function)(*arguments)
 
-    def compile(
-        self, function: Callable[..., Sequence[Tensor]], device: str, *, xla: bool = False
-    ) -> Callable[..., Sequence[Tensor]]:
-        compiled = jax.jit(function, compiler_options={"xla_gpu_deterministic_ops": True})
+def for_each(function: Callable, *arguments: Tensor) -> Tensor:
+    return jax.vmap(function)(*arguments)
 
-        def call(**arrays: Tensor) -> Sequence[Tensor]:
-            with self.on(device), jax.default_matmul_precision("highest"):
-                return compiled(**{name: a for name, a in arrays.items() if a is not None})
 
-        return call
+def compiled(function: Callable[..., Tensors], device: str) -> Callable[..., Tensors]:
+    """Products are in full float32, never TF32, and the same arguments give the same bits."""
+    program = jax.jit(function, compiler_options={"xla_gpu_deterministic_ops": True})
 
-    def random_words(self, seed: Tensor, count: int) -> Tensor:
-        words = jax.lax.bitcast_convert_type(seed, "uint32")
-        key = jax.random.wrap_key_data(words, impl="threefry2x32")
-        return jax.random.bits(key, (count,), "uint32")
+    def call(**arrays: Tensor) -> Tensors:
+        with on(device), jax.default_matmul_precision("highest"):
+            return program(**{name: a for name, a in arrays.items() if a is not None})
 
-    def gpu_bytes(self) -> int:
-        first = jax.devices()[0]
-        return first.memory_stats()["bytes_limit"] if first.platform == "gpu" else 0
+    return call
 
-    def on(self, device: str) -> contextlib.AbstractContextManager:
-        return jax.default_device(jax.devices(device)[0])
+
+def random_words(seed: Tensor, count: int) -> Tensor:
+    """Uniform uint32 numbers from a seed of two int32 numbers, for the grouped backend."""
+    words = jax.lax.bitcast_convert_type(seed, "uint32")
+    return jax.random.bits(jax.random.wrap_key_data(words, impl="threefry2x32"), (count,), "uint32")
+
+
+def gpu_bytes() -> int:
+    first = jax.devices()[0]
+    return first.memory_stats()["bytes_limit"] if first.platform == "gpu" else 0
+
+
+def on(device: str) -> AbstractContextManager:
+    return jax.default_device(jax.devices(device)[0])

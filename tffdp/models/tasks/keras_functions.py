@@ -4,6 +4,7 @@ import dataclasses
 import re
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -12,14 +13,20 @@ from keras import ops
 from tffdp.data import FederatedData
 from tffdp.errors import UsageError, first_line
 from tffdp.models.frameworks import Tensor
-from tffdp.models.tasks.interface import Task
-from tffdp.models.tasks.probing import Sample
 
 # Of Keras's own functions, by their names in lower case with no underscores.
 _FOR_TWO_CLASSES = re.compile(r"binary|auc|precision|recall|(true|false)(pos|neg)|specificity")
-_TAKES_ANY_OUTPUT = re.compile(r"hinge")
-_ALWAYS_LOGGED = {"acc", "accuracy"}
 _USUAL_COLUMNS = {"acc", "loss", "balanced_acc", "roc_auc", "f1", "rmse", "mae", "r2"}
+
+
+class Sample(NamedTuple):
+    """A made-up batch on which to try a loss or a metric."""
+
+    labels: Tensor
+    output: Tensor
+    predictions: Tensor
+    has_classes: bool
+    is_probabilities: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,39 +34,27 @@ class KerasFunction:
     """A loss or a metric, with the forms of its two arguments."""
 
     name: str
-    function: Callable[[Tensor, Tensor], Tensor]
+    function: Any
     labels_as: str  # "numbers", "column" or "one-hot"
     predictions_as: str  # "output", "logits" or "probabilities"
 
-    @property
-    def is_users(self) -> bool:
-        return not getattr(self.function, "__module__", "").startswith("keras.")
-
     def __call__(self, labels: Tensor, output: Tensor, predictions: Tensor) -> Tensor:
-        return self.function(*self._arguments(labels, output, predictions))
-
-    def take_result(self) -> Tensor:
-        """A metric's value over the calls so far, after which it starts afresh."""
-        assert isinstance(self.function, keras.metrics.Metric)
-        result = self.function.result()
-        self.function.reset_state()
-        return result
-
-    def _arguments(
-        self, labels: Tensor, output: Tensor, predictions: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        given = output
+        given = output[:, None] if len(output.shape) == 1 else output
         if self.predictions_as != "output":
             as_logits = self.predictions_as == "logits"
             given = predictions if as_logits else ops.softmax(predictions)
             if self.labels_as == "column":  # the second of two classes
                 given = given[..., 1:] - given[..., :1] if as_logits else given[..., 1:]
-        elif len(output.shape) == 1:
-            given = output[:, None]
         if self.labels_as == "one-hot":
             labels = ops.one_hot(labels, given.shape[-1])
         labels = ops.cast(labels, "float32")
-        return (labels[..., None] if self.labels_as == "column" else labels), given
+        return self.function(labels[..., None] if self.labels_as == "column" else labels, given)
+
+    def take_result(self) -> Tensor:
+        """A metric's value over the calls so far, after which it starts afresh."""
+        result = self.function.result()
+        self.function.reset_state()
+        return result
 
 
 def chosen_loss(given: object, own_model: keras.Model, data: FederatedData) -> object:
@@ -85,30 +80,28 @@ def _is_plain_cross_entropy(loss: object, classes: int) -> bool:
     return loss.get_config() | {"from_logits": False} == type(loss)().get_config()
 
 
-def as_loss(given: object, task: Task, sample: Sample) -> KerasFunction | None:
-    if given is None:
-        return None
+def as_loss(given: object, sample: Sample, *, is_named: bool) -> KerasFunction:
     loss = _looked_up("loss", keras.losses.get, given)
     if isinstance(loss, keras.losses.Loss) and loss.reduction == "sum":
         raise UsageError("A loss is averaged over its batch here. Leave reduction='sum' out.")
     # `call` gives each example's loss, before any reduction.
     function = loss.call if isinstance(loss, keras.losses.Loss) else loss
     with keras.StatelessScope() as scope:
-        fitted = _fitted("loss", loss, function, task, sample)
+        fitted = _fitted("loss", loss, function, sample)
     if scope.state_mapping:
         raise UsageError(
             f"The loss {fitted.name} changes a variable, which would carry one example into the "
             "gradients of others, past the clip. Give a loss that keeps nothing between calls."
         )
+    if is_named and sample.has_classes and not _is_of_keras(function):
+        _check_takes_logits(fitted, sample)
     return fitted
 
 
-def check_takes_logits(loss: KerasFunction, sample: Sample) -> None:
+def _check_takes_logits(loss: KerasFunction, sample: Sample) -> None:
     """A loss of logits stays the same if they all move together. One of probabilities does not."""
-    here, moved = (
-        ops.convert_to_numpy(loss(sample.labels, sample.output + shift, sample.predictions))
-        for shift in (np.arange(sample.output.shape[-1], dtype=np.float32) + by for by in (0, -9))
-    )
+    output = sample.output + np.arange(sample.output.shape[-1], dtype=np.float32)
+    here, moved = (loss(sample.labels, output + by, sample.predictions) for by in (0, -9))
     if not np.allclose(here, moved, rtol=1e-3, atol=1e-4):
         warnings.warn(
             f"The named models give logits, and the loss {loss.name} does not seem to take them. "
@@ -117,15 +110,19 @@ def check_takes_logits(loss: KerasFunction, sample: Sample) -> None:
         )
 
 
-def as_metrics(given: Sequence[object], task: Task, sample: Sample) -> tuple[KerasFunction, ...]:
+def _is_of_keras(function: object) -> bool:
+    return getattr(function, "__module__", "").startswith("keras.")
+
+
+def as_metrics(given: Sequence[object], sample: Sample) -> tuple[KerasFunction, ...]:
     fitted: dict[str, KerasFunction] = {}
     for each in given:
-        if isinstance(each, str) and each in (_ALWAYS_LOGGED if task.has_classes else {"mae"}):
-            continue
+        if each in (("acc", "accuracy") if sample.has_classes else ("mae",)):
+            continue  # it is always logged
         metric = source = _looked_up("metric", keras.metrics.get, each)
         if not isinstance(metric, keras.metrics.Metric):
             metric = keras.metrics.MeanMetricWrapper(metric, name=_name(metric))
-        found = _fitted("metric", source, metric, task, sample)
+        found = _fitted("metric", source, metric, sample)
         if isinstance(result := found.take_result(), dict) or np.ndim(result):
             raise UsageError(f"The metric {found.name} must give one number, as with an average.")
         if found.name in fitted or found.name in _USUAL_COLUMNS:
@@ -134,12 +131,11 @@ def as_metrics(given: Sequence[object], task: Task, sample: Sample) -> tuple[Ker
     return tuple(fitted.values())
 
 
-def _looked_up(kind: str, get: Callable[[object], object], given: object) -> Callable:
+def _looked_up(kind: str, get: Callable, given: object) -> Callable:
     try:
         found = get(given)
     except (ValueError, TypeError):
         raise UsageError(f"Keras has no {kind} {given!r}.") from None
-    assert callable(found)
     return found() if isinstance(found, type) else found
 
 
@@ -152,37 +148,33 @@ def _name(function: object) -> str:
     return re.sub(r"\W+", "_", name).strip("_")
 
 
-def _fitted(
-    kind: str, source: object, function: Callable, task: Task, sample: Sample
-) -> KerasFunction:
+def _fitted(kind: str, source: object, function: Callable, sample: Sample) -> KerasFunction:
     """The first form that the function takes without an error."""
-    name, failure = _name(source), None
-    for labels_as, predictions_as in _forms(source, task, sample):
-        fitted = KerasFunction(name, function, labels_as, predictions_as)
+    name, failures = _name(source), []
+    for form in _forms(source, sample):
+        fitted = KerasFunction(name, function, *form)
         try:
             fitted(sample.labels, sample.output, sample.predictions)
-        except Exception as error:  # a user's function may raise anything
-            failure = failure or error
-        else:
             return fitted
-    assert failure is not None
+        except Exception as error:  # a user's function may raise anything
+            failures.append(error)
     raise UsageError(
         f"The {kind} {name} fails on labels of shape {tuple(sample.labels.shape)} and an output of "
-        f"shape {tuple(sample.output.shape)}: {first_line(failure)}"
-    ) from failure
+        f"shape {tuple(sample.output.shape)}: {first_line(failures[0])}"
+    ) from failures[0]
 
 
-def _forms(source: object, task: Task, sample: Sample) -> list[tuple[str, str]]:
+def _forms(source: object, sample: Sample) -> list[tuple[str, str]]:
     """Keras's own functions say what they take by their names. Others get the model's output."""
     width = sample.output.shape[-1]
     inner = getattr(source, "fn", source)
     name = getattr(inner, "__name__", type(inner).__name__).lower().replace("_", "")
-    is_of_keras = getattr(inner, "__module__", "").startswith("keras.")
-    if not task.has_classes:
+    is_of_keras = _is_of_keras(inner)
+    if not sample.has_classes:
         if is_of_keras and re.search(r"crossentropy|accuracy|auc|precision|recall", name):
             raise UsageError(f"{_name(source)} is for classes, and this data is for regression.")
         return [("column", "output")]
-    if not is_of_keras or _TAKES_ANY_OUTPUT.search(name):
+    if not is_of_keras or "hinge" in name:
         if width == 1:
             return [("column", "output")]
         return [("numbers", "output")] * (not is_of_keras) + [("one-hot", "output")]
@@ -193,11 +185,9 @@ def _forms(source: object, task: Task, sample: Sample) -> list[tuple[str, str]]:
         from_logits |= np.min(threshold) <= 0  # as Keras advises for a model that gives logits
     predictions_as = "logits" if from_logits else "probabilities"
     is_for_two = _FOR_TWO_CLASSES.search(name) or (width == 1 and "categorical" not in name)
-    labels_as = (
-        "numbers" if "sparse" in name else "column" if is_for_two and width <= 2 else "one-hot"
-    )
+    labels_as = "column" if is_for_two and width <= 2 else "one-hot"
     if name == "accuracy" or "iou" in name:
         raise UsageError(f"{_name(source)} compares class numbers, and a model gives scores.")
     if sample.is_probabilities and not from_logits and width > 2:  # they need not sum to 1
         predictions_as = "output"
-    return [(labels_as, predictions_as)]
+    return [("numbers" if "sparse" in name else labels_as, predictions_as)]

@@ -10,10 +10,8 @@ from keras import ops
 from tffdp.data import FederatedData
 from tffdp.errors import UsageError
 from tffdp.models.frameworks import Tensor
-from tffdp.models.tasks import keras_functions, task_of
-from tffdp.models.tasks.interface import Task
-from tffdp.models.tasks.keras_functions import KerasFunction
-from tffdp.models.tasks.probing import Sample, gives_probabilities
+from tffdp.models.tasks import Task, keras_functions, probing, task_of
+from tffdp.models.tasks.keras_functions import KerasFunction, Sample
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,12 +39,7 @@ class Objective:
         return losses + ops.zeros_like(labels, "float32")
 
     def of_batch(
-        self,
-        output: Tensor,
-        labels: Tensor,
-        is_real: Tensor | None = None,
-        *,
-        is_weighted: bool = True,
+        self, output: Tensor, labels: Tensor, is_real: Tensor = None, *, is_weighted: bool = True
     ) -> tuple[Tensor, Tensor]:
         """The mean loss, to be minimised, and the three sums of a `Tally`.
 
@@ -82,21 +75,22 @@ def objective_of(
     class_weight: Mapping | None = None,
 ) -> Objective:
     """For a model from `building.build`. A loss or metric that cannot work is refused here."""
-    task = task_of(data)
-    is_probabilities = task.has_classes and not is_named and gives_probabilities(model)
-    class_weights = _class_weights(class_weight, data)
-    objective = Objective(task, is_probabilities, class_weights=class_weights)
-    own_model = next(layer for layer in model.layers if layer.trainable_variables)
-    loss = keras_functions.chosen_loss(loss, own_model, data)
+    task, own = task_of(data), next(each for each in model.layers if each.trainable_variables)
+    is_probabilities = task.has_classes and not is_named and probing.gives_probabilities(model)
+    loss, fitted_loss, fitted_metrics = keras_functions.chosen_loss(loss, own, data), None, ()
     if loss is not None or metrics:
-        sample = Sample.of(model, data, task, is_probabilities)
-        objective = dataclasses.replace(
-            objective,
-            loss=keras_functions.as_loss(loss, task, sample),
-            metrics=keras_functions.as_metrics(metrics or (), task, sample),
-        )
-        if is_named and task.has_classes and objective.loss and objective.loss.is_users:
-            keras_functions.check_takes_logits(objective.loss, sample)
+        # With as many rows as outputs, labels of the wrong form would pass by broadcasting.
+        rows = 4 if model.output_shape[-1] == 3 else 3
+        with keras.StatelessScope():
+            output = ops.cast(model(probing.made_up_inputs(data.shape, rows)), "float32")
+        labels = ops.convert_to_tensor(probing.made_up_labels(data, rows))
+        predictions = task.predictions(output, is_probabilities)
+        sample = Sample(labels, output, predictions, task.has_classes, is_probabilities)
+        if loss is not None:
+            fitted_loss = keras_functions.as_loss(loss, sample, is_named=is_named)
+        fitted_metrics = keras_functions.as_metrics(metrics or (), sample)
+    class_weights = _class_weights(class_weight, data)
+    objective = Objective(task, is_probabilities, fitted_loss, 1.0, class_weights, fitted_metrics)
     return dataclasses.replace(objective, loss_unit=_loss_unit(objective, data))
 
 
@@ -108,16 +102,12 @@ def _loss_unit(objective: Objective, data: FederatedData) -> float:
     if objective.loss is None:
         return float(scale) ** 2
     labels = ops.convert_to_tensor(np.array([centre + scale], np.float32))
-    miss, hit = (
-        float(objective.losses(ops.full((1, 1), guess, "float32"), labels)[0])
-        for guess in (centre, centre + scale)
-    )
+    guesses = ops.convert_to_tensor(np.array([[centre], [centre + scale]], np.float32))
+    miss, hit = (float(objective.losses(guesses[i : i + 1], labels)[0]) for i in (0, 1))
     return miss - hit if 0 < miss - hit < np.inf else 1.0
 
 
-def _class_weights(
-    given: Mapping[int | str, float] | None, data: FederatedData
-) -> tuple[float, ...] | None:
+def _class_weights(given: Mapping | None, data: FederatedData) -> tuple[float, ...] | None:
     """Keys are the classes' names or, if some are not, their numbers. Other classes weigh 1."""
     if not given:
         return None

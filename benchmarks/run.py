@@ -73,7 +73,7 @@ def _measure(name: str, mnist: Path, rate: float, options: argparse.Namespace) -
     if name == "writers":
         return speed.unequal_clients(task, inputs.writers(mnist.with_name("writers")))
     if name == "tff-engine":
-        return tff_engine.compare(task, options.against, options.checkout, mnist.parent)
+        return tff_engine.compare(task, options.against, mnist.parent)
     return speed.compare(workload._replace(task=task), options.against, rate, mnist.parent)
 
 
@@ -97,7 +97,7 @@ def _parse() -> argparse.Namespace:
         "--checkout",
         type=Path,
         metavar="FOLDER",
-        help="another checkout of tffdp, for the workloads tff-engine and regressions",
+        help="another checkout of tffdp, for the workload regressions",
     )
     parser.add_argument(
         "--femnist",

@@ -9,7 +9,10 @@ from pathlib import Path
 from benchmarks.process import ROOT, ContenderFailed
 from benchmarks.report import Table
 
-_TRAIN = "train --data mnist --clients 3383 --epsilon 3 --rounds 100 --noise-ratio 0.01 --seed 0"
+_TRAIN = (
+    "train --data mnist --clients 3383 --recipe thesis --epsilon 3 --rounds 100 "
+    "--noise-ratio 0.01 --seed 0"
+)
 
 
 def first_round(repeats: int) -> Table:

@@ -29,7 +29,6 @@ class Task:
     rounds: int = 30
     noise: float = 1.0
     dropout: bool = True
-    zero_biases: bool = False  # at the start, which the first release's benchmark always has
     device: str = "cpu"
     setting: str = ""  # how the contender uses the cores
     mode: str = ""  # which of its algorithms it uses

@@ -1,4 +1,4 @@
-"""The tff engine's MLP round, beside the fast engine's, another checkout's and the peers'."""
+"""The tff engine's MLP round, beside the fast engine's and the peers'."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -11,34 +11,19 @@ from benchmarks.report import Row, Table
 from benchmarks.task import Task, Trace
 
 _SAMPLERS = ("fixed", "poisson")
-# A checkout that restarts TFF's worker after every four cohort sizes does so twice in 9 rounds.
-_OTHER_CHECKOUTS_ROUNDS = {"fixed": 5, "poisson": 9}
 _TFF = "tff engine"
 _FAST = "fast engine"
 
 
-def compare(task: Task, against: Collection[str], checkout: Path | None, scratch: Path) -> Table:
+def compare(task: Task, against: Collection[str], scratch: Path) -> Table:
     """Raises `DifferentWork` if the times are not comparable."""
     probe = same_work.probe(task, scratch / "probe")
     timed = [replace(task, sampler=sampler) for sampler in _SAMPLERS]
-    rows, reference = _time_engine(_FAST, "fast", timed, probe, process.ROOT)
+    rows, reference = _time_engine(_FAST, "fast", timed, probe)
 
-    tff_rows, update = _time_engine(_TFF, "tff", timed, probe, process.ROOT)
+    tff_rows, update = _time_engine(_TFF, "tff", timed, probe)
     same_work.check_update(update, reference)
     rows += tff_rows
-
-    if checkout:
-        shorter = [
-            replace(each, rounds=min(each.rounds, _OTHER_CHECKOUTS_ROUNDS[each.sampler]))
-            for each in timed
-        ]
-        shared_probe = replace(probe, zero_biases=True)
-        _, ours = _time_engine(_FAST, "fast", [], shared_probe, process.ROOT)
-        other_rows, update = _time_engine(
-            f"other checkout's {_TFF}", "tff", shorter, shared_probe, checkout
-        )
-        same_work.check_update(update, ours)
-        rows += other_rows
 
     for name in ("tff", "pfl"):
         if name in against:
@@ -57,11 +42,11 @@ def compare(task: Task, against: Collection[str], checkout: Path | None, scratch
 
 
 def _time_engine(
-    title: str, engine: str, tasks: list[Task], probe: Task, checkout: Path
+    title: str, engine: str, tasks: list[Task], probe: Task
 ) -> tuple[list[Row], np.ndarray]:
     """A row for each task, and the probe's update."""
     on_engine = [replace(each, mode=engine) for each in (*tasks, probe)]
-    outcome = process.run(peers.python("tffdp"), "kit", on_engine, checkout)
+    outcome = process.run(peers.python("tffdp"), "kit", on_engine)
     *traces, probed = outcome.traces
     rows = [_row(title, task, outcome, trace) for task, trace in zip(tasks, traces, strict=True)]
     return rows, probed.update

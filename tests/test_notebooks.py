@@ -69,7 +69,8 @@ def test_saved_outputs_are_whole_small_and_clean(path):
 def test_uses_only_public_names(path):
     code = "\n".join(cell.source for cell in code_of(path))
     names = re.findall(r"(?:\btffdp\.|from tffdp import )(\w+)", code)
-    assert names and set(names) <= {*tffdp.__all__, "tff"}
+    submodules = {each.stem for each in (KIT / "tffdp").iterdir()}
+    assert names and set(names) <= set(dir(tffdp)) - submodules
 
 
 @pytest.fixture
@@ -97,7 +98,8 @@ def offline_kernel(data_folder, tmp_path, monkeypatch):
     with socket.socket() as closed, kernel(tmp_path / "work") as running:
         closed.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{closed.getsockname()[1]}/"
-        running.run(f"from tffdp.data import files as f; f.URLS = dict.fromkeys(f.URLS, {url!r})")
+        running.run("from tffdp.data.named import downloads; downloads.RETRIES = 0")
+        running.run(f"downloads.URLS = dict.fromkeys(downloads.URLS, ({url!r},))")
         yield running
 
 

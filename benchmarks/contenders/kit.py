@@ -49,7 +49,7 @@ def run(task: Task) -> Trace:
 def options_of(task: Task) -> dict[str, Any]:
     options = {name: getattr(task, name) for name in ("unit", "rounds", "noise", "batch_size")}
     options |= {"client_lr": CLIENT_LR, "server_optimizer": "sgd", "engine": task.mode or "fast"}
-    options["device"] = task.device
+    options |= {"recipe": "thesis", "device": task.device}
     if task.unit == "example":
         return options | {"local_steps": task.local_steps, "clip": task.clip}
     options |= {"cohort": task.cohort, "sampler": task.sampler, "clip": "adaptive"}
@@ -69,10 +69,7 @@ def model_of(task: Task) -> keras.Model:
         if not task.dropout:
             stack = [each for each in stack if not isinstance(each, keras.layers.Dropout)]
         model = keras.Sequential([keras.Input(shape), *stack, keras.layers.Dense(10)])
-    weights = initial_weights([each.shape for each in model.get_weights()])
-    if task.zero_biases:
-        weights = [np.zeros_like(each) if each.ndim == 1 else each for each in weights]
-    model.set_weights(weights)
+    model.set_weights(initial_weights([each.shape for each in model.get_weights()]))
     return model
 
 

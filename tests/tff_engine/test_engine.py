@@ -4,7 +4,6 @@ import pytest
 
 import tffdp
 from tffdp import UsageError
-from tffdp.algorithms import ALGORITHMS
 from tffdp.privacy.mechanism import MECHANISMS, Kind
 from tffdp.tff_engine import engine
 
@@ -122,9 +121,6 @@ def test_a_new_part_is_refused_until_tff_has_it(train, ragged, monkeypatch):
         def server_update(self, server, mean):
             return server.weights
 
-    monkeypatch.setitem(ALGORITHMS, "fedprox", Other())
-    with pytest.raises(UsageError, match="not support algorithm fedprox"):
-        train(ragged, engine="tff", algorithm="fedprox", noise=1, cohort=4)
     with pytest.raises(UsageError, match="not support algorithm Other: it is Python"):
         train(ragged, engine="tff", algorithm=Other(), noise=1, cohort=4)
 

@@ -96,6 +96,18 @@ def test_a_loss_that_mixes_examples_cannot_pass_the_clip(job_of, one_client):
     assert norms_of_examples(job) == pytest.approx([1] * 8, rel=1e-3)
 
 
+def test_a_residual_models_example_has_the_same_gradient_alone_as_in_a_batch(job_of, one_client):
+    inputs = keras.Input((4,))
+    model = keras.Model(inputs, layers.Dense(2)(inputs + layers.Dense(4, "tanh")(inputs)))
+    job = job_of(one_client, model=model, unit="example")[1]
+
+    def total(rows):
+        arguments = (job.network.initial_weights, X[rows], Y[rows], np.random.default_rng(0))
+        return job.network.clipped_gradient_sum(*arguments, job.mechanism.clipper, 0.1)[0]
+
+    np.testing.assert_allclose(total([0]) + total([1]), total([0, 1]), atol=1e-7)
+
+
 def test_metrics_are_logged_by_name(train, one_client):
     chosen = ["precision", keras.metrics.Recall(name="sensitivity"), "accuracy"]
     run = train(one_client, model=dense(), metrics=chosen, **PLAIN)

@@ -37,12 +37,18 @@ def for_each(function: Callable, *arguments: Tensor) -> Tensor:
     if any(_NOT_VECTORISED.fullmatch(each.type) for each in traced.graph.get_operations()):
         results = tf.nest.map_structure(tf.TensorSpec.from_tensor, traced.structured_outputs)
         return tf.map_fn(lambda row: traced(*row), arguments, fn_output_signature=results)
+    # Keras adds two rows by squeezing one. Vectorised, that also drops a batch's axis of length 1,
+    # and the sum gets another shape. So a single row is given twice.
+    count = tf.shape(tf.nest.flatten(arguments)[0])[0]
+    places = tf.range(tf.maximum(count, 2)) % count
+    arguments = tf.nest.map_structure(lambda a: tf.gather(a, places), arguments)
     level = tf.get_logger().level
     tf.get_logger().setLevel(logging.ERROR)  # it warns of each operation that it runs in a loop
     try:
-        return tf.vectorized_map(lambda row: function(*row), arguments)
+        results = tf.vectorized_map(lambda row: function(*row), arguments)
     finally:
         tf.get_logger().setLevel(level)
+    return tf.nest.map_structure(lambda each: each[:count], results)
 
 
 def compiled(function: Callable[..., Tensors], device: str) -> Callable[..., Tensors]:

@@ -120,7 +120,7 @@ def test_too_few_bits_for_the_budget_are_named():
         ({"cohort": [3, 4]}, "constant cohort"),
         ({"react": "plateau"}, "react"),
         ({"unit": "example"}, "is for unit client"),
-        ({"algorithm": "scaffold"}, "unclipped"),
+        ({"algorithm": "scaffold"}, "scaffold is not covered"),
         ({"weighting": "size"}, "Weighting by size"),
         ({"per_client_noise": True}, "per_client_noise is for"),
         ({"cohort": None, "noise_ratio": 0.1}, "noise ratio"),
@@ -193,6 +193,7 @@ def test_a_run_learns_resumes_and_says_whom_it_trusts(train, tmp_path, trust):
 
 
 @each_trust
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [1, 0.5], ids=["sound", "half the noise"])
 def test_the_audit(trust, share, monkeypatch):
     """Under local trust a round of one client shows that client's own message."""
@@ -204,7 +205,7 @@ def test_the_audit(trust, share, monkeypatch):
     cohort = 1 if trust == "local" else 50
     options = {"clients": 100, "canaries": 100, "cohort": cohort, "rounds": 100 // cohort}
     options |= {"model": "hidden", "clip": 1, "server_optimizer": "sgd", "server_lr": 0.01}
-    options |= {"epsilon": 8, "val_fraction": 0, "seed": 0, "progress": False}
+    options |= {"epsilon": 8, "val_fraction": 0, "seed": 0, "progress": False, "recipe": "thesis"}
     found = tffdp.audit("digits", trust=trust, **options)
     print(found)  # pytest -s shows the figures of docs/evaluating.md
     assert found.verdict == ("consistent" if share == 1 else "suspect")

@@ -50,6 +50,7 @@ def random_settings(random):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(16))
 def test_replacing_a_clients_rows(summed, seed):
     random = np.random.default_rng(seed)

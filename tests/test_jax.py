@@ -10,7 +10,7 @@ import pytest
 import tffdp
 
 ROOT = Path(__file__).parents[1]
-GROUPED = ("-m", "pytest", "-qx", "-p", "no:cacheprovider", "tests/training/test_grouped.py")
+GROUPED = ("-m", "pytest", "-qx", "-p", "no:cacheprovider", "tests/jax/grouped_on_jax.py")
 BEST = {"recipe": "best", "noise": 1, "rounds": 3, "accountant": "rdp", "seed": 0}
 HIDING_TENSORFLOW = """
 from importlib.machinery import PathFinder

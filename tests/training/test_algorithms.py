@@ -1,48 +1,35 @@
-"""Toy problems with exact numbers: one weight, and a gradient that the test dictates."""
-
-import dataclasses
+"""Toy problems with exact numbers: one weight, whose loss is a parabola."""
 
 import keras
 import numpy as np
 import pytest
 
 import tffdp
-from tffdp import backends, declarations
 from tffdp.algorithms import ALGORITHMS
-from tffdp.algorithms.interface import ClientUpdate
-from tffdp.models import frozen
-from tffdp.models.layout import Tally
-from tffdp.models.network import Network
-from tffdp.training.settings import Settings
+from tffdp.algorithms.algorithm import Traits
 
 
-class Dictated(Network):
-    """Each example x has the loss x[0]·w + x[1]·w²/2."""
+class Parabola(keras.Layer):
+    """Each example x has the output x[0]·w + x[1]·w²/2, which is also its loss."""
 
-    def gradient(self, weights, x, y, random):
-        return x[:, :1].mean(axis=0) + x[:, 1].mean() * weights, Tally(0, 0, len(y))
+    def build(self, shape):
+        self.w = self.add_weight((1,), "zeros")
 
-    def clipped_gradient_sum(self, weights, x, y, random, clip):
-        gradient, tally = self.gradient(weights, x, y, random)
-        return gradient * len(y), tally
+    def call(self, x):
+        return x[:, :1] * self.w + x[:, 1:] * self.w**2 / 2
 
 
 @pytest.fixture
-def solve(path_of, toy, monkeypatch):
+def solve(path_of, toy):
     """The weight after each round. A client is (slope, curvature, examples), at one a step."""
-    dictated = dataclasses.replace(backends.BACKENDS["reference"], network=Dictated)
-    monkeypatch.setattr(backends, "BACKENDS", {"reference": dictated})
-    monkeypatch.setattr(frozen, "computed_once", lambda model, wanted, _: (model, wanted.data))
 
     def run(clients, **options):
         data = toy([([[a, b]] * n, (np.arange(n) + i) % 2) for i, (a, b, n) in enumerate(clients)])
-        last = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
-        mean = keras.layers.Dense(1, use_bias=False, trainable=False)
-        model = keras.Sequential([keras.Input((2,)), mean, last])
+        model = keras.Sequential([keras.Input((2,)), Parabola()])
         defaults = {"noise": 0, "clip": "none", "rounds": 1, "batch_size": 1, "client_lr": 0.1}
-        if "server_optimizer" not in options:
+        if not options.keys() & {"server_optimizer", "server_step"}:
             defaults["server_momentum"] = 0
-        return path_of(data, model=model, **(defaults | options))[:, 0]
+        return path_of(data, model=model, loss=lambda y, out: out[:, 0], **defaults | options)[:, 0]
 
     return run
 
@@ -106,7 +93,7 @@ def test_scaffold_warm_sets_its_controls_before_it_moves(solve):
 
 @pytest.mark.parametrize("options", [{}, {"unit": "example", "batch_size": 2, "cohort": 1}])
 def test_scaffold_removes_the_drift_that_fedavg_has(solve, options):
-    options = {"local_steps": 5, "rounds": 80, **options}
+    options = {"local_steps": 5, "rounds": 30, **options}
     assert solve(DRIFTING, algorithm="scaffold", **options)[-1] == pytest.approx(-0.5, abs=1e-3)
     assert solve(DRIFTING, **options)[-1] != pytest.approx(-0.5, abs=0.05)
 
@@ -115,7 +102,7 @@ def test_diagnostics(solve, tmp_path):
     solve([(-1, 0, 1), (-2, 0, 3)], client_lr=1, clip=2, diagnostics=True, out=tmp_path / "run")
     row = tffdp.load_run(tmp_path / "run").metrics.filter(like="nonprivate_").iloc[0]
     figures = {name.removeprefix("nonprivate_"): value for name, value in row.items()}
-    assert figures.pop("seconds") > 0 and figures.pop("full_train_loss") > 0
+    assert figures.pop("seconds") > 0 and figures.pop("full_train_loss") == -1.75 * 1.5
     assert figures == {
         "cohort": 2,
         "bytes": 16,
@@ -145,30 +132,37 @@ def test_combinations_are_refused_by_name(train, ragged, options, cause, tmp_pat
     assert not list(tmp_path.iterdir())
 
 
-def writing_to_the_server(client, weights):
-    client.server_state.get("momentum", np.zeros(1))[0] = 1
-    return ClientUpdate(weights)
+def named(monkeypatch, step, **traits):
+    """Adds an algorithm with this client's step to the table, as the architecture page says to."""
+    members = {"traits": Traits(**traits), "client_update": lambda self, client: step(client)}
+    monkeypatch.setitem(ALGORITHMS, "new", type("New", (tffdp.Algorithm,), members)())
+    return {"algorithm": "new", "model": "logistic", "noise": 1, "rounds": 2}
+
+
+def by_hand(client):
+    weights = client.weights
+    for _ in range(client.steps):
+        weights = [w - 0.5 * g for w, g in zip(weights, client.gradient(weights), strict=True)]
+    return [new - old for new, old in zip(weights, client.weights, strict=True)]
+
+
+def test_at_example_level_a_new_algorithm_gets_the_noised_gradients(path_of, ragged, monkeypatch):
+    options = named(monkeypatch, by_hand) | {"unit": "example", "batch_size": 4, "client_lr": 0.5}
+    usual = path_of(ragged, **options | {"algorithm": "fedavg"})
+    np.testing.assert_allclose(path_of(ragged, **options), usual, atol=1e-6)
 
 
 @pytest.mark.parametrize(
-    ("functions", "cause"),
+    ("step", "cause"),
     [
-        ({"client_update": writing_to_the_server}, "read-only"),
-        ({"client_update": lambda client, w: w}, "must return a ClientUpdate"),
-        ({"client_update": lambda client, w: ClientUpdate(w[:1])}, r"shape \(21,\), not \(1,\)"),
-        ({"client_update": lambda client, w: ClientUpdate(w, {"a": w})}, "keeps_client_state"),
-        ({"client_update": lambda client, w: ClientUpdate(w, {}, {"a": w})}, "sends_unclipped"),
-        ({"client_update": lambda client, w: ClientUpdate(w, {0: w})}, "dict from names"),
-        ({"server_update": lambda server, mean, _: mean}, "must return a pair"),
-        ({"server_update": lambda server, mean, _: (mean, {"a": {}})}, "arrays of numbers"),
+        (lambda client: client.gradient(client.weights, client.batches[0]), "raw batches"),
+        (lambda client: client.train(client.train(client.weights)), "more than"),
+        (lambda client: client.gradient(by_hand(client)), "more than"),
+        (lambda client: client.train(client.gradient(client.weights)), "more than"),
+        (lambda client: client.state.update(a=1) or client.weights, "keeps_client_state"),
+        (lambda client: client.unclipped.update(a=1) or client.weights, "sends_unclipped"),
     ],
 )
-def test_a_slip_in_a_new_algorithm_is_explained(train, ragged, monkeypatch, functions, cause):
-    monkeypatch.setitem(ALGORITHMS, "new", dataclasses.replace(ALGORITHMS["fedavg"], **functions))
-    with pytest.raises(ValueError, match=cause):
-        train(ragged, algorithm="new", noise=1, rounds=2)
-
-
-def test_an_algorithms_own_settings_exist():
-    for algorithm in ALGORITHMS.values():
-        assert {*algorithm.own_settings, *algorithm.defaults} <= set(declarations.names(Settings))
+def test_a_new_algorithm_cannot_go_past_what_is_charged(train, ragged, monkeypatch, step, cause):
+    with pytest.raises(tffdp.UsageError, match=cause):
+        train(ragged, unit="example", **named(monkeypatch, step))

@@ -4,26 +4,20 @@ A backend or an algorithm that is added to its table is tested here with no furt
 """
 
 import dataclasses
-import functools
 
 import keras
 import numpy as np
 import pytest
 
-from tffdp import backends
-from tffdp.algorithms import ALGORITHMS, Algorithm, fedavg, round
-from tffdp.algorithms.interface import ClientUpdate
-from tffdp.backends import numpy_layers, numpy_network
+import tffdp
+from tffdp.algorithms import ALGORITHMS
+from tffdp.algorithms.round import federated_round
+from tffdp.backends import compiled, numpy_layers, numpy_network, reference, stacked
+from tffdp.backends.assembly import BACKENDS
 from tffdp.models.network import Network
-from tffdp.models.tasks import TASKS
-from tffdp.models.tasks.objective import Objective
-from tffdp.privacy import clipping
-from tffdp.privacy.mechanisms.interface import PrivacyState
-from tffdp.runs import writer
-from tffdp.training.experiment import Experiment
+from tffdp.privacy import clipping, mechanism
 
 layers = keras.layers
-TASK = Objective(TASKS["classification"])
 OPTIONS = {"noise": 0.1, "cohort": 9, "clip": 0.3, "rounds": 2, "batch_size": 4, "client_lr": 0.2}
 PLAIN = {"noise": 0, "clip": "none", "cohort": None}
 
@@ -54,18 +48,21 @@ CASES = {
             "local_steps": 2,
         }
         for name in ALGORITHMS
+        if name != "centralised"
     },
     "softmax": {"model": lambda: mlp(last="softmax"), "local_steps": 3},
     "rescaled": {"model": lambda: mlp("relu", layers.Rescaling(-2, 1), layers.UnitNormalization())},
+    "rescaled by input": {"model": lambda: mlp("relu", layers.Rescaling([1, 2, 3] * 2, [1] * 6))},
     "normalised": {"model": lambda: mlp("tanh", layers.Normalization(mean=1, variance=4))},
     "unknown layer": {"model": lambda: mlp("relu", layers.LayerNormalization())},
     "convolution": {"model": convolutional},
     "convolution, example": {"model": convolutional, "unit": "example"},
-    "momentum": {"client_momentum": 0.5},
-    "weight decay": {"weight_decay": 0.1},
+    "momentum": {"client_momentum": 0.5, "weight_decay": 0.1},
     "beyond the Gram form": {"local_epochs": 13, "batch_size": 20, "client_lr": 0.01},
     "adaptive": {"clip": "adaptive", "diagnostics": True},
     "toeplitz": {"mechanism": "toeplitz", "bands": 2},
+    "by array": {"mechanism": "by-array", "clip": 0.01},
+    "by array, example": {"mechanism": "by-array", "unit": "example"},
     "by size": {**PLAIN, "weighting": "size"},
     "transform_update": {"transform_update": lambda update: [np.tanh(9 * u) for u in update]},
     "example, no clip": {**PLAIN, "unit": "example"},
@@ -79,42 +76,54 @@ def clients(toy):
     return toy([(random.normal(size=(n, 6)), np.arange(n) % 3) for n in sizes])
 
 
-def on_each_backend(model, job):
-    """The job on every backend that claims to support it. test_grouped.py has the slow one."""
-    experiment = Experiment(job.data, job.plan, job.settings)
-    # Tracing takes most of the time.
-    network = functools.cache(lambda kind: kind(job.network.model, job.network.objective))
-    return {
-        name: dataclasses.replace(job, backend=backend, network=network(backend.network))
-        for name, backend in backends.BACKENDS.items()
-        if name != "grouped" and backend.supports(network(Network), experiment)
-    }
+@pytest.fixture(autouse=True)
+def a_new_clipper(monkeypatch):
+    def by_array(shapes):
+        return [clipping.Group(1, len(shapes) ** -0.5)] * len(shapes)
+
+    monkeypatch.setitem(mechanism.MECHANISMS, "by-array", mechanism.Kind(by_array))
 
 
-def first_state(job):
-    privacy = PrivacyState(clipping.planned_clip(job.plan, 0))
-    return round.State(0, job.network.initial_weights, privacy)
+@pytest.fixture(scope="module")
+def on_each_backend(job_of, clients):
+    """The job on the reference with Keras's own layers, and then in every other way that can.
+
+    tests/jax has the grouped backend. Jobs of one model share what they trace, which is slow.
+    """
+    networks = {}
+
+    def build(**options):
+        options = {"model": mlp, **OPTIONS, **options}
+        job = job_of(clients, **options)[1]
+        general = Network(job.network.model, job.network.objective)
+        general = networks.setdefault(options["model"], general)
+        jobs = [dataclasses.replace(job, network=each) for each in (general, job.network)]
+        return [
+            dataclasses.replace(job, backend=backend.sum_clients)
+            for job in jobs[: 1 + (type(job.network) is not Network)]
+            for backend in (reference, *BACKENDS)
+            if backend is reference or backend.supports(job)
+        ]
+
+    return build
 
 
 def trained(job):
-    state, tallies = first_state(job), []
+    state, tallies = job.first_state(), []
     while state.round < job.plan.rounds:
-        state, metrics = round.federated_round(job, state)
-        state = writer.state_from(writer.arrays_of(state))  # as through a checkpoint
+        state, metrics = federated_round(job, state)
         tallies.append(metrics.tally)
     return state, tallies
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_it_gives_the_references_result(job_of, clients, case):
-    jobs = on_each_backend(*job_of(clients, **{"model": mlp, **OPTIONS, **CASES[case]}))
-    reference = jobs.pop("reference")
-    expected, tallies = trained(reference)
-    assert jobs and np.abs(expected.weights - reference.network.initial_weights).max() > 1e-3
-    for name, job in jobs.items():
-        found, its_tallies = trained(job)
-        np.testing.assert_allclose(found.weights, expected.weights, atol=1e-5, err_msg=name)
-        np.testing.assert_allclose(its_tallies, tallies, rtol=1e-4, err_msg=name)
+def test_it_gives_the_references_result(on_each_backend, case):
+    first, *others = on_each_backend(**CASES[case])
+    expected, tallies = trained(first)
+    assert others and np.abs(expected.weights - first.network.initial_weights).max() > 1e-3
+    for found, its_tallies in map(trained, others):
+        np.testing.assert_allclose(found.weights, expected.weights, atol=1e-5)
+        np.testing.assert_allclose(its_tallies, tallies, rtol=1e-4)
         assert found.privacy.clip == pytest.approx(expected.privacy.clip)
         assert found.clients.keys() == expected.clients.keys()
 
@@ -122,47 +131,62 @@ def test_it_gives_the_references_result(job_of, clients, case):
 @pytest.mark.parametrize(
     "case", ["tanh", "convolution", "beyond the Gram form", "fedprox, example"]
 )
-def test_an_update_is_the_same_bit_for_bit_in_any_cohort(job_of, clients, case, monkeypatch):
-    options = {"model": mlp, **OPTIONS, **CASES[case], "client_lr": 2, "weighting": "uniform"}
-    for name, job in on_each_backend(*job_of(clients, **options)).items():
-        seen, contribute = [], job.mechanism.contribute
+def test_an_update_is_the_same_bit_for_bit_in_any_cohort(on_each_backend, case, monkeypatch):
+    jobs = on_each_backend(**CASES[case] | {"client_lr": 2, "weighting": "uniform"})
+    seen, contribute = [], jobs[0].mechanism.contribute
 
-        def watched(updates, state, senders, seen=seen, contribute=contribute):
-            seen.extend(update.tobytes() for update in updates)
-            return contribute(updates, state, senders)
+    def watched(updates, state, senders):
+        seen.extend(update.tobytes() for update in updates)
+        return contribute(updates, state, senders)
 
-        with monkeypatch.context() as patch:
-            patch.setattr(job.mechanism, "contribute", watched)
-            everyone = np.arange(len(clients.train))
-            for cohort in (everyone, *everyone[:, None]):
-                job.backend.sum_clients(job, first_state(job), cohort)
-        assert sorted(seen[: len(everyone)]) == sorted(seen[len(everyone) :]), name
-
-
-def test_a_new_algorithm_is_never_run_as_fedavg(job_of, clients, monkeypatch):
-    def backward(client, weights):
-        return ClientUpdate(-fedavg.local_sgd(client, weights))
-
-    monkeypatch.setitem(ALGORITHMS, "backward", Algorithm(backward, fedavg.server_update))
-    options = {"model": mlp, **OPTIONS, **PLAIN, "rounds": 1}
-    usual = job_of(clients, **options)[1]
-    start = usual.network.initial_weights
-    for job in on_each_backend(*job_of(clients, algorithm="backward", **options)).values():
-        moves = [trained(each)[0].weights - start for each in (job, usual)]
-        np.testing.assert_allclose(moves[0], -moves[1], atol=1e-6)
+    monkeypatch.setattr(jobs[0].mechanism, "contribute", watched)
+    everyone = np.arange(jobs[0].plan.clients)
+    for job in jobs:
+        seen.clear()
+        for cohort in (everyone, *everyone[:, None]):
+            job.backend(job, job.first_state(), cohort)
+        assert len(seen) == 2 * len(everyone)
+        assert sorted(seen[: len(everyone)]) == sorted(seen[len(everyone) :])
 
 
-def test_the_fastest_backend_that_supports_a_job_is_chosen(job_of, clients):
-    chosen = {"relu": "stacked", "momentum": "numpy", "unknown layer": "compiled"}
-    chosen["convolution"] = "numpy"
-    for case, name in chosen.items():
-        job = job_of(clients, **{"model": mlp, **OPTIONS, **CASES[case]})[1]
-        assert job.backend is backends.BACKENDS[name]
+def test_long_training_goes_on_in_another_call(on_each_backend, monkeypatch):
+    monkeypatch.setattr(compiled, "_MOST_FLOATS_A_CALL", 50)
+    first, second, *_ = on_each_backend(**CASES["momentum"])
+    assert second.backend is compiled.sum_clients
+    np.testing.assert_allclose(trained(second)[0].weights, trained(first)[0].weights, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("case", "backend", "is_in_numpy"),
+    [
+        ("relu", stacked, True),
+        ("by array", stacked, True),
+        ("by array, example", reference, True),
+        ("momentum", reference, True),
+        ("convolution", reference, True),
+        ("unknown layer", compiled, False),
+    ],
+)
+def test_the_fastest_way_is_chosen(job_of, clients, case, backend, is_in_numpy):
+    job = job_of(clients, **{"model": mlp, **OPTIONS, **CASES[case]})[1]
+    assert job.backend is backend.sum_clients
+    assert isinstance(job.network, numpy_network.NumpyNetwork) == is_in_numpy
 
 
 def test_a_large_cnn_is_compiled_at_client_level(job_of, digits):
-    job = job_of(digits, model="cnn-cifar", **OPTIONS)[1]
-    assert job.backend is backends.BACKENDS["compiled"]
+    assert job_of(digits, model="cnn-cifar", **OPTIONS)[1].backend is compiled.sum_clients
+
+
+def test_batches_of_one_example_and_of_none_train_an_embedding(job_of):
+    tokens = np.random.default_rng(0).integers(1, 9, (12, 6))
+    data = tffdp.load(
+        (tokens, np.roll(tokens, -1, axis=1)), task="next-token", clients=2, unit="example"
+    )
+    options = {"unit": "example", "batch_size": 1, "local_steps": 8, "rounds": 1, "noise": 1}
+    job = job_of(data, model="ngram", **options)[1]
+    assert {0, 1, 2} <= {len(rows) for client in (0, 1) for rows in job.work(0, client).batches}
+    expected = trained(dataclasses.replace(job, backend=reference.sum_clients))[0]
+    np.testing.assert_allclose(trained(job)[0].weights, expected.weights, atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -181,9 +205,14 @@ def test_numpy_declines_what_it_does_not_know(layer):
     assert numpy_network.stages_of(mlp("relu", layer)) is None
 
 
-def test_numpys_dropout_is_unbiased_and_has_the_right_gradient():
+@pytest.fixture(scope="module")
+def objective(job_of, clients):
+    return job_of(clients, model="logistic")[1].network.objective
+
+
+def test_numpys_dropout_is_unbiased_and_has_the_right_gradient(objective):
     stack = [keras.Input((1,)), layers.Dense(4000), layers.Dropout(0.25), layers.Dense(2)]
-    network = numpy_network.NumpyNetwork(keras.Sequential(stack), TASK)
+    network = numpy_network.NumpyNetwork(keras.Sequential(stack), objective)
     split = network.layout.split
     weights = np.zeros(network.layout.size, np.float32)
     split(weights)[1][:] = 1
@@ -227,14 +256,15 @@ def test_a_long_norm_does_not_drift():
         [layers.Conv2D(2, 1, activation="relu"), layers.MaxPooling2D((3, 2))],  # with many ties
     ],
 )
-def test_convolutions_match_the_general_path(digits, stack, monkeypatch):
+def test_convolutions_match_the_general_path(digits, objective, stack, monkeypatch):
     monkeypatch.setattr(numpy_network, "_MOST_FLOATS_AT_ONCE", 500)
     model = keras.Sequential([keras.Input((8, 8, 1)), *stack, layers.Flatten(), layers.Dense(10)])
     model.set_weights([weight + 0.01 for weight in model.get_weights()])
-    special, general = numpy_network.NumpyNetwork(model, TASK), Network(model, TASK)
+    special, general = numpy_network.NumpyNetwork(model, objective), Network(model, objective)
     x, y = digits.train[0]
     shared = (general.initial_weights, x[..., None], y, np.random.default_rng())
-    for method, arguments in [("gradient", shared), ("clipped_gradient_sum", (*shared, 0.5))]:
+    clipped = (*shared, clipping.Clipper(general.layout.shapes), 0.5)
+    for method, arguments in [("gradient", shared), ("clipped_gradient_sum", clipped)]:
         ours, theirs = (getattr(each, method)(*arguments) for each in (special, general))
         np.testing.assert_allclose(ours[0], theirs[0], atol=2e-6)
         assert ours[1] == pytest.approx(theirs[1])

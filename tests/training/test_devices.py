@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 import tffdp
-from tffdp import backends
+from tffdp.backends import compiled
 from tffdp.models import frozen
 from tffdp.models.frameworks import framework
 
@@ -45,7 +45,7 @@ def test_a_missing_gpu_is_refused_only_if_it_was_asked_for(job_of, digits, monke
 
 def test_a_gpu_trains_max_pooling_and_leaves_tensorflow_as_it_was(job_of, train, digits, with_gpu):
     options = QUICK | {"model": "cnn-small"}
-    assert job_of(digits, **options)[1].backend is backends.BACKENDS["compiled"]
+    assert job_of(digits, **options)[1].backend is compiled.sum_clients
     on_gpu, on_cpu = (train(digits, device=device, **options) for device in ("gpu", "cpu"))
     assert on_gpu.record["device"] == "gpu"
     assert on_gpu.test_loss == pytest.approx(on_cpu.test_loss, rel=1e-4)
@@ -77,7 +77,7 @@ def test_frozen_first_layers_are_computed_once_to_the_same_result(
     model = on_a_backbone(is_functional=is_functional)
     assert job_of(ragged, model=model)[1].data.shape == (9,)
     once = train(ragged, model=model, **QUICK)
-    monkeypatch.setattr(frozen, "computed_once", lambda model, wanted, _: (model, wanted.data))
+    monkeypatch.setattr(frozen, "computed_once", lambda model, data, *_, **__: (model, data))
     always = train(ragged, model=model, **QUICK)
     x = ragged.train[0][0]
     ours, theirs = (keras.saving.load_model(run.model_path)(x) for run in (once, always))

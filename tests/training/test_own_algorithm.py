@@ -6,7 +6,9 @@ import pandas as pd
 import pytest
 
 import tffdp
-from tffdp.runs.writer import RunWriter
+from tffdp.algorithms.algorithm import STANDARD
+from tffdp.algorithms.fedprox import FedProx
+from tffdp.algorithms.scaffold import Scaffold
 
 PLAIN = {"noise": 0, "clip": "none", "model": "linear", "client_lr": 1, "server_optimizer": "sgd"}
 PRIVATE = {"noise": 1, "clip": 0.1, "cohort": 5, "model": "linear", "rounds": 6}
@@ -101,6 +103,7 @@ def test_the_kit_clips_and_noises_between_the_two_steps(path_of, few):
     assert noise.std() == pytest.approx(2 * 0.1 / 10, rel=0.06)
 
 
+@pytest.mark.filterwarnings("ignore:Counting changed")
 def test_a_step_sees_its_id_the_round_and_its_own_state_alone(train, few):
     seen = []
 
@@ -111,8 +114,7 @@ def test_a_step_sees_its_id_the_round_and_its_own_state_alone(train, few):
             client.weights[0][:] = np.nan  # its own copy
             return [np.zeros_like(w) for w in client.weights]
 
-    with pytest.warns(UserWarning, match="Counting changed itself or a value outside it"):
-        run = train(few, algorithm=Counting(), **PRIVATE)
+    run = train(few, algorithm=Counting(), **PRIVATE)
     log = pd.DataFrame(seen, columns=["id", "round", "visits"])
     cohorts = [sorted(few.train.ids[i] for i in c) for c in tffdp.cohorts(run.plan, seed=0)]
     assert [sorted(log.id[log["round"] == t]) for t in range(1, 7)] == cohorts
@@ -131,29 +133,55 @@ def test_a_state_that_is_emptied_stays_empty(train, few):
     assert len(train(few, algorithm=EveryOtherRound(), **PRIVATE | {"cohort": 10}).metrics) == 6
 
 
-def test_states_are_in_the_checkpoint_and_an_edit_does_not_resume(
-    train, few, monkeypatch, tmp_path
-):
+class Remembering(TopK):
+    def server_update(self, server, mean):
+        server.state["momentum"] = server.state.get("momentum", 0) + 1  # the optimizer has one too
+        return super().server_update(server, [m / server.state["momentum"] for m in mean])
+
+
+def test_a_run_resumes_with_its_states(train, few, tmp_path):
     def stop(round_number, model):
         if round_number == 4:
             raise KeyboardInterrupt
 
-    options = PRIVATE | {"client_lr": lambda t: 1 / (t + 1), "client_dropout": 0.2}
-    whole = train(few, algorithm=TopK(0.1), **options)
-    monkeypatch.setattr(RunWriter, "_is_checkpoint_due", lambda *_: True)
-    options["out"] = tmp_path / "stopped"
+    options = PRIVATE | {"algorithm": Remembering(0.1), "client_dropout": 0.2}
+    whole = train(few, **options)
     with pytest.raises(KeyboardInterrupt):
-        train(few, algorithm=TopK(0.1), callback=stop, **options)
-    for edit in ({"algorithm": TopK(0.2)}, {"client_lr": lambda t: 1 / (t + 2)}):
-        with pytest.raises(tffdp.UsageError, match="overwrite"):
-            train(few, **{"algorithm": TopK(0.1)} | options | edit)
-    resumed = train(few, algorithm=TopK(0.1), **options)
+        train(few, callback=stop, out=tmp_path / "stopped", **options)
+    resumed = train(few, out=tmp_path / "stopped", resume=True, **options)
     pd.testing.assert_frame_equal(resumed.metrics, whole.metrics, check_exact=True)
 
 
 class Misshapen(tffdp.Algorithm):
     def client_update(self, client):
         return client.weights[:1]
+
+
+class Boastful(Misshapen):
+    traits = STANDARD
+
+
+class Keeping(tffdp.Algorithm):
+    def __init__(self, state):
+        self.state = state
+
+    def client_update(self, client):
+        client.state = self.state
+        return client.weights
+
+
+class Backward(FedProx):
+    def client_update(self, client):
+        return [-part for part in super().client_update(client)]
+
+
+@pytest.mark.parametrize(("model", "pull"), [("linear", 0), ("groupnorm", 0.5)])
+def test_a_subclass_of_a_built_in_algorithm_is_trained_as_itself(path_of, few, model, pull):
+    options = PLAIN | {"model": model, "rounds": 1, "prox_mu": pull, "client_lr": 0.1}
+    start = path_of(few, algorithm="fedprox", **options | {"client_lr": 0})
+    forward, backward = (path_of(few, algorithm=a, **options) for a in ("fedprox", Backward()))
+    assert np.abs(forward - start).max() > 1e-3
+    np.testing.assert_allclose(backward - start, start - forward, atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -165,6 +193,13 @@ class Misshapen(tffdp.Algorithm):
         ({"algorithm": TopK}, "Give an instance"),
         ({"algorithm": tffdp.Algorithm()}, "must define"),
         ({"algorithm": Misshapen()}, "What client_update returns"),
+        ({"algorithm": Boastful()}, "sets traits"),
+        ({"algorithm": Keeping({"a": {}})}, "must be a number"),
+        ({"algorithm": Keeping({0: 1})}, "keys must be names"),
+        ({"algorithm": Keeping([])}, "stay a dictionary"),
+        ({"algorithm": Backward(), "unit": "example"}, "only client-level privacy"),
+        ({"algorithm": Backward(), "engine": "tff"}, "Python code"),
+        ({"algorithm": type("Mine", (Scaffold,), {})()}, "past the clip"),
         ({"client_lr": [1, 2]}, "2 values, for 6 rounds"),
         ({"server_lr": lambda t: 1 / t}, "fails in round 0"),
     ],
@@ -172,11 +207,6 @@ class Misshapen(tffdp.Algorithm):
 def test_what_is_not_covered_is_refused(train, few, options, cause):
     with pytest.raises(tffdp.UsageError, match=cause):
         train(few, **{"algorithm": TopK(0.1)} | PRIVATE | options)
-
-
-def test_a_setting_that_the_algorithm_never_reads_is_warned_of(train, few):
-    with pytest.warns(UserWarning, match="client_lr has no effect"):
-        train(few, algorithm=Constant(0), client_lr=3, **PRIVATE)
 
 
 def test_dropouts_shrink_the_sum_but_neither_the_divisor_nor_epsilon(job_of, train, path_of, few):

@@ -6,7 +6,6 @@ from tffdp.algorithms import ALGORITHMS
 from tffdp.algorithms.settings import RoundSettings
 from tffdp.errors import UsageError
 from tffdp.privacy.plan import Plan
-from tffdp.privacy.samplers import sampler_of
 
 
 def check(plan: Plan, settings: RoundSettings, last_round: int) -> None:
@@ -25,20 +24,18 @@ def check(plan: Plan, settings: RoundSettings, last_round: int) -> None:
             f"{name} may read a client's batches as they are, so only client-level privacy covers "
             f"it. Leave unit {plan.unit} out."
         )
+    is_private, way_out = plan.protects_clients, "Use unit example, or noise 0."
+    if is_private and traits.sends_unclipped:
+        raise UsageError(f"{name} is not covered: its clients send values past the clip. {way_out}")
+    if is_private and traits.pools_clients:
+        raise UsageError(f"Centralised training has no clients to protect. {way_out}")
+    if is_private and traits.keeps_client_state and not plan.sampler_type.covers_client_state:
+        raise UsageError(
+            f"{name} keeps a state on each client, which the accounting of sampler {plan.sampler} "
+            "does not cover. Leave sampler out."
+        )
     if settings.weighting == "size" and not plan.is_dp_sgd and plan.clip != "none":
         raise UsageError(
             "Weighting by size would let a large client pass the clip. At client level it needs "
             "noise 0 and clip none."
-        )
-    if not plan.protects_clients:
-        return
-    way_out = "Use unit example, or noise 0."
-    if traits.sends_unclipped:
-        raise UsageError(f"{name} is not covered: its clients send values past the clip. {way_out}")
-    if traits.pools_clients:
-        raise UsageError(f"Centralised training has no clients to protect. {way_out}")
-    if traits.keeps_client_state and not sampler_of(plan).covers_client_state:
-        raise UsageError(
-            f"{name} keeps a state on each client, which the accounting of sampler {plan.sampler} "
-            "does not cover. Leave sampler out."
         )

@@ -1,7 +1,7 @@
-"""The GPU's backend, against the reference on the CPU.
+"""The grouped backend, against the reference on the CPU. It needs KERAS_BACKEND=jax.
 
-It runs on Keras's framework, and on the device that TFFDP_TEST_DEVICE names (default cpu).
-test_jax.py runs it again on JAX, and benchmarks/gpu.py on a GPU. A shape takes seconds to compile.
+It runs on the device that TFFDP_TEST_DEVICE names (default cpu). test_jax.py runs this file in a
+process of its own, and `make gpu` on a GPU. A shape takes seconds to compile.
 """
 
 import dataclasses
@@ -13,14 +13,12 @@ import pytest
 from scipy import stats
 
 import tffdp
-from tffdp import backends
-from tffdp.algorithms import round
+from tffdp.algorithms.round import federated_round
 from tffdp.backends import devices, group_program, grouped
+from tffdp.backends import reference as reference_backend
 from tffdp.models.frameworks import framework
 from tffdp.models.network import Network
-from tffdp.privacy import clipping
-from tffdp.privacy.mechanisms.interface import PrivacyState
-from tffdp.training.experiment import Experiment
+from tffdp.privacy import clipping, mechanism
 
 layers = keras.layers
 DEVICE = os.environ.get("TFFDP_TEST_DEVICE", "cpu")
@@ -62,24 +60,28 @@ def jobs(job_of, clients):
         own = networks.setdefault(
             (options["model"], parts[1]), (Network(*parts), Network(*parts, DEVICE))
         )
-        assert grouped.supports(own[1], Experiment(job.data, job.plan, job.settings))
-        return [
-            dataclasses.replace(job, backend=backends.BACKENDS[name], network=network)
-            for name, network in zip(("reference", "grouped"), own, strict=True)
-        ]
+        reference, job = (
+            dataclasses.replace(job, backend=backend.sum_clients, network=network)
+            for backend, network in zip((reference_backend, grouped), own, strict=True)
+        )
+        assert grouped.supports(job)
+        return reference, job
 
     return build
 
 
-def first_state(job):
-    privacy = PrivacyState(clipping.planned_clip(job.plan, 0))
-    return round.State(0, job.network.initial_weights, privacy)
+@pytest.fixture(autouse=True)
+def a_new_clipper(monkeypatch):
+    def by_array(shapes):
+        return [clipping.Group(1, len(shapes) ** -0.5)] * len(shapes)
+
+    monkeypatch.setitem(mechanism.MECHANISMS, "by-array", mechanism.Kind(by_array))
 
 
 def trained(job):
-    state, tallies = first_state(job), []
+    state, tallies = job.first_state(), []
     while state.round < job.plan.rounds:
-        state, metrics = round.federated_round(job, state)
+        state, metrics = federated_round(job, state)
         tallies.append(metrics.tally)
     return state, tallies
 
@@ -96,6 +98,9 @@ PROXIMAL = {"algorithm": "fedprox", "prox_mu": 1, "client_momentum": 0.5, "weigh
         pytest.param({"trust": "local"}, id="local noise"),
         pytest.param({**PLAIN, "weighting": "size"}, id="by size"),
         pytest.param(EXAMPLE, id="example"),
+        pytest.param(
+            {"mechanism": "by-array", "clip": 0.01}, id="by array", marks=pytest.mark.slow
+        ),
         pytest.param(PROXIMAL, id="fedprox", marks=pytest.mark.slow),
         pytest.param({**PLAIN, "algorithm": "scaffold"}, id="scaffold", marks=pytest.mark.slow),
         pytest.param(
@@ -130,18 +135,18 @@ def test_an_update_is_the_same_bit_for_bit_in_any_group(
     job, seen, sum_of = jobs(**options, client_lr=2)[1], {}, grouped._sum_of
 
     def watched(job, state, group, *results):
-        for place, member in group.items():
-            update = np.asarray(results[-1])[place].tobytes()
-            seen.setdefault(member.client.index, set()).add((place, update))
+        for place, (member, update) in enumerate(zip(group, np.asarray(results[-1]), strict=True)):
+            if member:
+                seen.setdefault(member.client, set()).add((place, update.tobytes()))
         return sum_of(job, state, group, *results)
 
     monkeypatch.setattr(grouped, "_sum_of", watched)
     if are_places_alike is False:
-        groups = grouped._groups
-        monkeypatch.setattr(grouped, "_groups", lambda some, shape, _: groups(some, shape, False))
+        monkeypatch.setattr(grouped._Device, "_compare_places", lambda *_: False)
+    grouped._device.cache_clear()
     everyone = np.arange(len(job.data.train))
     for cohort in (everyone, everyone[1::2], *everyone[:, None]):
-        grouped.sum_clients(job, first_state(job), cohort)
+        grouped.sum_clients(job, job.first_state(), cohort)
     assert [len({update for _, update in each}) for each in seen.values()] == [1] * len(everyone)
     if are_places_alike is False:
         assert all(len(each) == 1 for each in seen.values())
@@ -156,9 +161,9 @@ def test_a_client_that_overflows_counts_as_zero_and_spoils_no_other(jobs, kind):
         job.data, train=dataclasses.replace(job.data.train, features=features)
     )
     spoiled = grouped.sum_clients(
-        dataclasses.replace(job, data=data), first_state(job), np.arange(6)
+        dataclasses.replace(job, data=data), job.first_state(), np.arange(6)
     )
-    others = reference.backend.sum_clients(reference, first_state(job), np.array([0, 1, 2, 4, 5]))
+    others = reference.backend(reference, job.first_state(), np.array([0, 1, 2, 4, 5]))
     assert spoiled.metrics.had_nonfinite_update
     np.testing.assert_allclose(spoiled.contribution.total, others.contribution.total, atol=1e-6)
 
@@ -166,7 +171,7 @@ def test_a_client_that_overflows_counts_as_zero_and_spoils_no_other(jobs, kind):
 def test_each_step_of_each_client_gets_fresh_noise_of_the_planned_size(jobs):
     def updates(noise):
         job = jobs(**EXAMPLE | {"noise": noise, "rounds": 40, "weighting": "uniform"})[1]
-        states = [dataclasses.replace(first_state(job), round=t) for t in range(40)]
+        states = [dataclasses.replace(job.first_state(), round=t) for t in range(40)]
         return np.array(
             [
                 [grouped.sum_clients(job, s, np.array([c])).contribution.total for c in (0, 1)]
@@ -183,10 +188,8 @@ def test_each_step_of_each_client_gets_fresh_noise_of_the_planned_size(jobs):
 
 def test_the_noise_is_gaussian_and_has_long_tails(monkeypatch):
     def draw(size):
-        program = framework().compile(
-            lambda seed: [group_program.standard_normal(seed, size)], DEVICE, xla=True
-        )
-        return np.asarray(program(seed=np.int32([1, -2]))[0], float)
+        with framework().on(DEVICE):
+            return np.asarray(group_program.standard_normal(np.int32([1, -2]), size), float)
 
     values = draw(2_000_001)
     assert stats.kstest(values, "norm").pvalue > 0.001
@@ -201,20 +204,18 @@ def test_unequal_clients_and_poisson_cohorts_have_few_shapes(job_of, toy):
     sizes = np.geomspace(1, 2000, 300).astype(int)
     data = toy([(np.zeros((n, 6)), np.arange(n) % 3) for n in np.roll(sizes, 1)])
     job = job_of(data, model="logistic", cohort=50)[1]
-    rule, state = grouped.Rule.of(job, 0), first_state(job)
-    clients = [grouped.Client(job, state, index) for index in range(len(sizes))]
-    members = [grouped.Member(each, list(each.batches), None) for each in clients]
-    shapes = {grouped._shape_for(job, rule, member) for member in members}
-    assert shapes == {(50, 8, 16), (50, 8, 32), (50, 64, 32)}
+    shapes = {grouped._arrays_of(job.work(0, client))["rows"].shape for client in range(300)}
+    assert shapes == {(8, 16), (8, 32), (64, 32)}
 
 
 def test_groups_are_sized_to_the_cards_memory(job_of, monkeypatch):
     images = tffdp.load((np.zeros((50, 28, 28), np.uint8), np.arange(50) % 10), clients=2)
-    network = job_of(images, model="cnn", device="cpu")[1].network
+    job = job_of(images, model="cnn", unit="example", device="cpu")[1]
+    monkeypatch.setattr(job.network, "device", "gpu")
 
     def fitting(gigabytes):
-        monkeypatch.setattr(devices, "_memory", lambda device: gigabytes * 2**30)
-        return devices.clients_that_fit(network, 176, is_dp_sgd=True)
+        monkeypatch.setattr(framework(), "gpu_bytes", lambda: gigabytes * 2**30)
+        return devices.clients_that_fit(job, 176)
 
     # Each client holds 176 gradients of 4.8 MB, so 40 would fill half of 64 GB with those alone.
     assert fitting(1) == 0 and 1 <= fitting(8) <= 4 and 10 <= fitting(64) <= 40
@@ -236,7 +237,24 @@ class Centring(keras.Layer):
 )
 def test_it_declines_what_padding_would_change(job_of, clients, options):
     job = job_of(clients, device="cpu", **options)[1]
-    assert not grouped.supports(job.network, Experiment(job.data, job.plan, job.settings))
+    assert not grouped.supports(job)
+
+
+def test_it_declines_an_algorithm_of_your_own(jobs):
+    class Backward(tffdp.Algorithm):
+        def client_update(self, client):
+            return [-part for part in client.train(client.weights)]
+
+    assert not grouped.supports(dataclasses.replace(jobs()[1], algorithm=Backward()))
+
+
+@exhaustive
+@pytest.mark.parametrize("name", ["groupnorm", "cnn-cifar", "ngram", "lstm"])
+def test_it_takes_the_named_models(job_of, digits, name):
+    tokens = np.arange(60).reshape(10, 6) % 7
+    text = tffdp.load((tokens, np.roll(tokens, -1, axis=1)), task="next-token", clients=2)
+    job = job_of(text if name in ("ngram", "lstm") else digits, model=name, device=DEVICE)[1]
+    assert job.backend is grouped.sum_clients
 
 
 @exhaustive

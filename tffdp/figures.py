@@ -14,10 +14,8 @@ from typing import Any, cast
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.font_manager import FontProperties
 from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
-from matplotlib.textpath import text_to_path
 from matplotlib.transforms import offset_copy
 
 from tffdp.errors import UsageError, real_number
@@ -30,6 +28,7 @@ _RC = matplotlib.rc_params_from_file(_STYLE_FILE, use_default_template=False)
 WIDTH = 6.0  # inches: the text width of an A4 or letter page
 AS_TYPED: Style = {"parse_math": False, "usetex": False}  # for users' text, which may hold a $
 COLOURS: list[str] = _RC["axes.prop_cycle"].by_key()["color"]
+_SMALL = 0.833  # of the font size
 _DASHES = ["-", (0, (4, 1.5)), (0, (5, 1.2, 1, 1.2)), (0, (1, 1)), (0, (8, 2))]
 # The three lengths share no factor, so 660 curves pass before a style repeats.
 _CYCLES: Style = {"color": COLOURS, "marker": "os^DvPX*<>p", "linestyle": _DASHES}
@@ -59,22 +58,16 @@ def new_figure(width: float | None = None, height: float = 3.6) -> Figure:
 
 @contextlib.contextmanager
 def axes(
-    ax: Axes | None = None,
-    *,
-    width: float | None = None,
-    height: float = 3.6,
-    font_size: float | None = None,
+    ax: Axes | None, width: float | None = None, height: float = 3.6, font_size: float | None = None
 ) -> Iterator[Axes]:
     """Gives the user's `ax`, or the axes of a new figure, to draw on in the kit's style."""
     if ax is not None and width is not None:
         raise UsageError("Give width or ax, not both: the size of ax is set by its figure.")
-    if ax is not None and font_size is None:
-        font_size = ax.xaxis.label.get_fontproperties().get_size_in_points()
-    with plot_style(font_size):
+    with plot_style(ax.xaxis.label.get_size() if ax and font_size is None else font_size):
         if ax is not None:  # its text was made outside the style
-            ax.tick_params(labelsize=FontProperties(size="small").get_size_in_points())
-            ax.xaxis.label.set_fontsize("medium")
-            ax.yaxis.label.set_fontsize("medium")
+            ax.tick_params(labelsize=_SMALL * matplotlib.rcParams["font.size"])
+            ax.xaxis.label.set_size("medium")
+            ax.yaxis.label.set_size("medium")
         yield ax or new_figure(width, height).add_subplot()
 
 
@@ -101,30 +94,28 @@ def add_legend(parent: Axes | Figure, styles: Mapping[str, Style], caption: str 
     Args:
         styles: The keywords of each entry's line, by its name. Give none for a caption alone.
     """
-    font_size = matplotlib.rcParams["font.size"]
-    handle = (_RC["legend.handlelength"] + 2) * font_size / 72
-    names = [wrap(name, _width(parent) - handle) for name in styles]
-    widest = max(map(_inches, "\n".join(names).split("\n")))
-    rows = math.ceil(len(names) / max(1, _width(parent) // (widest + handle))) or 1
+    room, handle = _characters_in(_width(parent)), 9  # a line's sample is as wide as 9 characters
+    names = [textwrap.fill(name, max(8, room - handle)) for name in styles]
+    widest = max(map(len, "\n".join(names).split("\n")))
+    rows = math.ceil(len(names) / max(1, room // (widest + handle))) or 1
     place: Style = {"loc": "outside lower center", "ncols": math.ceil(len(names) / rows) or 1}
     if isinstance(parent, Axes):
-        below = offset_copy(parent.transAxes, figure_of(parent), y=-3.2 * font_size, units="points")
+        drop = 3.2 * matplotlib.rcParams["font.size"]  # past the ticks and the label
+        below = offset_copy(parent.transAxes, figure_of(parent), y=-drop, units="points")
         place |= {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": below}
     lines = [Line2D([], [], **style) for style in styles.values()]
-    legend = parent.legend(lines, names, title=wrap(caption, _width(parent), "small"), **place)
+    legend = parent.legend(lines, names, title=wrap(caption, _width(parent) / _SMALL), **place)
     legend.get_title().set(color="0.3", multialignment="center")
     for text in (legend.get_title(), *legend.get_texts()):
         text.set(**AS_TYPED)
     return legend
 
 
-def wrap(text: str, width: float, size: str = "medium") -> str:
-    """Breaks each line of `text` to about `width` inches, in the font of this relative size."""
-    lines = []
-    for line in text.splitlines():
-        fits = width / max(_inches(line, size), 1e-9)
-        lines += [line] if fits > 1.04 else textwrap.wrap(line, max(8, int(0.9 * fits * len(line))))
-    return "\n".join(lines)
+def wrap(text: str, width: float) -> str:
+    """Breaks each line of `text` to about `width` inches."""
+    return "\n".join(
+        textwrap.fill(line, _characters_in(width)) for line in text.strip().split("\n")
+    )
 
 
 def png_of(figure: Figure, dpi: int = 160) -> bytes:
@@ -155,6 +146,6 @@ def _width(parent: Axes | Figure) -> float:
     return parent.bbox.width / figure_of(parent).dpi
 
 
-def _inches(text: str, size: str = "medium") -> float:
-    font = FontProperties(size=size)
-    return text_to_path.get_text_width_height_descent(" ".join(text.split()), font, False)[0] / 72
+def _characters_in(inches: float) -> int:
+    """A character of the font is 0.55 of its size wide, on average."""
+    return max(8, int(72 * inches / (0.55 * matplotlib.rcParams["font.size"])))

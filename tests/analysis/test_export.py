@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from pathlib import Path
 
 import pandas as pd
@@ -26,13 +28,12 @@ def test_saving_again_gives_the_same_bytes(write):
 
 
 def test_a_missing_column_costs_only_the_plots_that_need_it(write):
-    with pytest.warns(UserWarning, match="No run has the values to draw: loss, .*sigma"):
-        paths = compare(write("a.csv", "round,val_acc\n1,0.5\n")).save("out")
+    paths = compare(write("a.csv", "round,val_acc\n1,0.5\n")).save("out")
     assert {path.stem for path in paths} == {"summary", "overview", "accuracy"}
 
 
 def test_a_mistake_writes_nothing(write):
-    with pytest.raises(UsageError, match="needs test_acc"):
+    with pytest.raises(UsageError, match="values of test_acc"):
         compare(write("a.csv")).save("out", kinds=["loss", "test_accuracy"])
     assert not Path("out").exists()
 
@@ -44,6 +45,36 @@ def test_a_log_is_never_overwritten(log, write):
     with pytest.raises(UsageError, match="Cannot save"):
         comparison.save("summary.csv", kinds=[])
     assert Path("summary.csv").read_text() == log
+
+
+@pytest.mark.parametrize("name", ["summary.tex", "loss.png"])
+def test_only_the_kits_own_files_are_replaced(name, write):
+    comparison = compare(write("a.csv"))
+    comparison.save("out", kinds="loss")
+    comparison.save("out", kinds="loss", width=4)
+    write(f"out/{name}", "mine")
+    with pytest.raises(UsageError, match=name):
+        comparison.save("out", kinds="loss")
+    assert Path("out", name).read_text() == "mine"
+
+
+def test_wide_tables_continue_below_and_lose_no_figure(write):
+    names = [f"test_score_{k}" for k in range(12)]
+    for seed in 0, 2:
+        write(f"a_seed{seed}.csv", f"round,sigma,{','.join(names)}\n1,1{f',{seed}' * 12}\n")
+    comparison = compare(".")
+    rows = [row for row in comparison.to_latex().splitlines() if row.startswith("a &")]
+    assert [row.count("1.0000 $\\pm$ 1.4142") for row in rows] == [5, 6, 1]
+    assert max(map(len, str(comparison).splitlines())) <= 120
+
+
+def test_comparing_loads_no_tensorflow(write):
+    code = (
+        "import sys, tffdp; tffdp.compare('a.csv').save('out', kinds='loss'); print(*sys.modules)"
+    )
+    write("a.csv")
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "pandas" in loaded and not {"tensorflow", "keras"} & set(loaded)
 
 
 def test_the_terminal_table(write):
@@ -69,10 +100,7 @@ def test_every_form_has_the_spread_over_seeds(seeds):
 def test_names_stay_text(write):
     comparison = compare(write("a.csv"), labels=["=_a|<b>$5%&\\\n[x]"])
     assert r"| =\_a\|\<b\>\$5%\&\\ \[x\] |" in comparison.to_markdown()
-    assert (
-        r"=\_a\textbar{}\textless{}b\textgreater{}\$5\%\&\textbackslash{} {[}x{]} &"
-        in comparison.to_latex()
-    )
+    assert r"=\_a$|$$<$b$>$\$5\%\&$\backslash$ {[}x{]} &" in comparison.to_latex()
     assert "=_a|&lt;b&gt;$5%&amp;" in comparison._repr_html_()
     saved = pd.read_csv(comparison.save("out", kinds=[])[0])
     assert saved.run[0] == saved.group[0] == "'=_a|<b>$5%&\\\n[x]"

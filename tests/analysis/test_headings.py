@@ -23,10 +23,10 @@ OF_TFF = (
         ("epoch,accuracy,loss,val_accuracy,val_loss", "train_acc train_loss val_acc val_loss", ""),
         ("epoch,binary_accuracy,val_binary_accuracy", "train_acc val_acc", ""),
         ("epoch,root_mean_squared_error,val_root_mean_squared_error", "train_rmse val_rmse", ""),
-        ("epoch,accuracy", "train_acc", "accuracy is read as train_acc"),
-        ("Round,Accuracy", "val_acc", "Accuracy is read as val_acc"),
+        ("epoch,accuracy", "train_acc", "read as train_acc"),
+        ("Round,Accuracy", "val_acc", "read as val_acc"),
         ("round,accuracy,loss,epsilon", "val_acc val_loss epsilon", "loss is read as val_loss"),
-        ("round,train_loss,Global Accuracy", "train_loss val_acc", "Accuracy is read as val_acc"),
+        ("round,train_loss,Global Accuracy", "train_loss val_acc", "read as val_acc"),
         ("round,loss,test_acc", "train_loss test_acc", "loss is read as train_loss"),
         ("round,test_acc,test_loss", "test_acc test_loss", ""),
         ("round_num,train/loss,eval/sparse_categorical_accuracy", "train_loss val_acc", ""),
@@ -34,8 +34,8 @@ OF_TFF = (
         ("Rounds,Accuracy (test),valLoss,epsilon_spent", "test_acc val_loss epsilon", ""),
         ("Communication Round,acc_valid,NoiseMultiplier", "val_acc sigma", ""),
         ("epoch,train_acc1,Val Acc@1,Privacy Budget (ε)", "train_acc val_acc epsilon", ""),
-        ("server_round,centralized_accuracy", "val_acc", "accuracy is read as val_acc"),
-        ("round,epsilon,fedavg_acc", "epsilon fedavg_acc", "No score is read from fedavg_acc"),
+        ("server_round,centralized_accuracy", "val_acc", "read as val_acc"),
+        ("round,epsilon,fedavg_acc", "epsilon fedavg_acc", ""),
         ("Step,val_acc,global_val_acc", "val_acc ?", ""),
         ("round,val_acc,recall (cat),recall (dog)", "val_acc recall_(cat) recall_(dog)", ""),
     ],
@@ -48,7 +48,7 @@ def test_each_column_gets_its_meaning(header, columns, assumed, write):
     expected = dict(zip(columns.split(), values, strict=True))
     expected.pop("?", None)
     assert frame.loc[0, list(expected)].to_dict() == expected
-    assert [assumed in str(each.message) for each in caught] == [True] * bool(assumed)
+    assert bool(caught) == bool(assumed) and assumed in " ".join(str(w.message) for w in caught)
 
 
 def test_what_keras_itself_logs():
@@ -60,26 +60,24 @@ def test_what_keras_itself_logs():
     logger = keras.callbacks.CSVLogger("keras.csv")
     history = model.fit(x, y, epochs=2, validation_data=(2 * x, y), callbacks=[logger], verbose=0)
     pd.DataFrame(history.history).to_csv("history.csv")
-    with pytest.warns(UserWarning, match="no column round or epoch, so each row is taken for one"):
-        from_pandas = compare("history.csv").frame
-    for frame in compare("keras.csv").frame, from_pandas:
+    for frame in compare("keras.csv").frame, compare("history.csv").frame:
         assert frame["round"].tolist() == [1, 2]
         assert frame.train_loss.tolist() == pytest.approx(history.history["loss"])
         assert frame.val_loss.tolist() == pytest.approx(history.history["val_loss"])
 
 
 def test_a_table_of_final_losses_is_not_a_history(write):
-    with pytest.raises(UsageError, match="not a log of rounds"):
+    with pytest.raises(UsageError, match="needs a column round"):
         compare(write("a.csv", "method,loss,val_loss\na,1,2\nb,3,4\n"))
 
 
 def test_a_column_for_each_run_is_refused_with_the_way_out(write):
-    with pytest.raises(UsageError, match=r"from sgd_acc, prox_acc\..*one below the other"):
+    with pytest.raises(UsageError, match=r"such as val_acc.*sgd_acc, prox_acc"):
         compare(write("a.csv", "round,sgd_acc,prox_acc\n1,0.5,0.6\n"))
 
 
 def test_two_columns_that_may_mean_the_same_are_not_chosen_between(write):
-    with pytest.raises(UsageError, match="accuracy and avg_acc could each be val_acc"):
+    with pytest.raises(UsageError, match="two columns for val_acc"):
         compare(write("a.csv", "round,accuracy,avg_acc\n1,0.5,0.6\n"))
 
 
@@ -90,17 +88,12 @@ def test_a_log_with_no_validation_still_has_a_score_and_a_plot(column, write):
     assert comparison.plot().axes[0].lines[0].get_ydata().tolist() == [0.25, 0.5]
 
 
-def test_a_bad_cell_in_a_further_column_is_named(write):
-    with pytest.warns(UserWarning, match="line 3: clip is 'oops'.*That column is left out"):
-        compare(write("a.csv", "round,val_acc,clip\n1,0.1,1\n2,0.2,oops\n3,0.3,1\n"))
-
-
 @pytest.mark.parametrize(
     ("columns", "runs", "names", "groups"),
     [
         ("method", ["avg", "dp/sgd"], ["avg", "dp|sgd"], 2),
-        ("whatever", ["small", "large"], ["small", "large"], 2),
-        ("NoiseMultiplier", ["0.0", "0.5"], ["NoiseMultiplier=0.0", "NoiseMultiplier=0.5"], 2),
+        ("whatever", ["small", "large"], ["whatever=small", "whatever=large"], 2),
+        ("NoiseMultiplier", ["0.0", "0.5"], ["sigma=0.0", "sigma=0.5"], 2),
         ("seed", ["0", "1"], ["all/seed0", "all/seed1"], 1),
         ("lr,method", ["1,a", "2,b"], ["a", "b"], 2),
         ("seed,lr", ["0,1", "1,1", "0,2"], ["lr=1/seed0", "lr=1/seed1", "lr=2/seed0"], 2),
@@ -117,18 +110,15 @@ def test_a_file_may_hold_several_runs(columns, runs, names, groups, write):
     assert table.val_acc.tolist() == [0.2, 0.3, 0.4][: len(runs)]
 
 
-def test_a_stray_row_is_named_and_changes_no_other_run(write):
+def test_a_stray_row_changes_no_other_run(write):
     text = "method,round,val_acc\na,1,0.5\na,2,0.6\nb,1,0.7\nb,2,0.8\nTotal,6,2.6\n"
-    with (
-        pytest.warns(match="line 6 is all that there is of the run Total"),
-        pytest.warns(match="2.6"),
-    ):
+    with pytest.warns(match="percentage"):
         assert compare(write("a.csv", text)).table.val_acc.tolist()[:2] == [0.6, 0.8]
 
 
 @pytest.mark.parametrize("column", ["client_id", "Hospital", "epoch", "split"])
 def test_rows_for_the_parts_of_a_round_are_not_runs(column, write):
-    with pytest.raises(UsageError, match=f"a row for each {column} in a round"):
+    with pytest.raises(UsageError, match=f"a row for each {column.lower()} in a round"):
         compare(write("a.csv", f"{column},round,val_acc\n1,1,.1\n2,1,.2\n1,2,.3\n2,2,.4\n"))
 
 

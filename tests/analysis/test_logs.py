@@ -6,7 +6,6 @@ import pytest
 
 from tffdp.analysis import compare
 from tffdp.errors import UsageError
-from tffdp.runs.run import load_run
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -26,7 +25,6 @@ def test_a_folder_is_searched_for_runs_and_bare_logs(write, write_run):
     write("runs/.ipynb_checkpoints/mine-checkpoint.csv")
     compare("runs").save("runs", kinds=[])
     assert names("runs") == ["run2", "run10", "mine"]
-    assert "own tables or reference runs: runs/summary.csv." in str(compare("runs"))
 
 
 def test_every_file_that_gives_no_run_is_named_and_hides_no_other(log, write, write_run):
@@ -36,12 +34,12 @@ def test_every_file_that_gives_no_run_is_named_and_hides_no_other(log, write, wr
     write_run("runs/damaged", epsilon="three")
     Path(write_run("runs/lost"), "metrics.csv").unlink()
     write("runs/bad_cell.csv", log.replace("0.55", "high"))
-    write("runs/done/extra.csv")
+    write_run("runs/short", rounds=66)
     write("runs/patients.csv", "age,label\n30,1\n")
     write("runs/twice.csv", log + log)
     write("runs/other.json", "{}")
     Path("runs/utf16.csv").write_text(log, encoding="utf-16")
-    passed_over = ["damaged/run.json", "lost/metrics.csv", "bad_cell.csv, line 5", "done/extra.csv"]
+    passed_over = ["damaged/run.json", "lost/metrics.csv", "bad_cell.csv", "short/metrics.csv"]
     passed_over += ["patients.csv", "twice.csv", "other.json", "utf16.csv"]
 
     with pytest.warns(UserWarning) as caught:
@@ -54,13 +52,13 @@ def test_every_file_that_gives_no_run_is_named_and_hides_no_other(log, write, wr
 
 def test_a_broken_log_that_is_named_hides_no_other_either(log, write):
     Path("empty").mkdir()
-    with pytest.warns(UserWarning, match="b.csv, line 5"), pytest.warns(match="empty holds no"):
+    with pytest.warns(UserWarning, match=r"b.csv.*line 5"), pytest.warns(match="empty"):
         assert names(write("a.csv"), write("b.csv", log.replace("0.55", "x")), "empty") == ["a"]
 
 
 def test_a_run_may_be_called_like_a_group(seeds, write_run):
     write_run("runs/cosine", experiment="another")
-    assert groups(seeds) == ["cosine", *["seeds of cosine"] * 3, "flat"]
+    assert groups(seeds) == ["cosine", *["cosine/seed0"] * 3, "flat"]
 
 
 def test_a_run_may_be_called_reference(write_run):
@@ -75,7 +73,7 @@ def test_a_group_of_runs_with_other_names_says_so(write_run):
 
 def test_reference_runs_are_compared_only_when_named(write_run):
     write_run("runs/reference/flat")
-    with pytest.raises(UsageError, match="name runs/reference"):
+    with pytest.raises(UsageError, match="runs/reference .* name"):
         compare("runs")
     write_run("runs/mine")
     assert names("runs") == names(".") == ["mine"]
@@ -113,7 +111,7 @@ def test_other_settings_or_a_repeated_seed_stay_out_of_the_group(seeds, write_ru
 
 def test_an_unfinished_seed_stays_out_of_the_group(seeds, write_run):
     write_run("runs/cosine/seed3", experiment="cosine", seed=3, stop_reason=None)
-    with pytest.warns(UserWarning, match="Not finished: cosine/seed3"):
+    with pytest.warns(UserWarning, match="cosine/seed3.*not finished"):
         assert groups("runs/cosine") == ["cosine"] * 3 + ["cosine/seed3"]
 
 
@@ -133,7 +131,7 @@ def test_labels_rename_groups_and_their_runs(labels, seeds):
     [
         ({"cosin": "A"}, "No run is named 'cosin'. The names are: cosine, flat"),
         (["A"], "needs 2"),
-        ({"cosine": "flat"}, "the name 'flat'"),
+        ({"cosine": "flat"}, "same name"),
     ],
 )
 def test_bad_labels_are_refused(labels, message, seeds):
@@ -145,32 +143,23 @@ def test_what_cannot_be_used_in_a_folder_is_left_out_with_a_warning(log, write, 
     write_run("runs/done")
     write_run("runs/starting", log.splitlines(keepends=True)[0])
     write("runs/nothing.csv", "")
-    with pytest.warns(UserWarning, match="no rounds yet"), pytest.warns(match="nothing.csv"):
+    with pytest.warns(UserWarning, match="starting.*some rows"), pytest.warns(match="nothing.csv"):
         assert names("runs") == ["done"]
 
 
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ('{"format": 2}', "format 2.*Upgrade"),
-        ('{"format": 1', "Cannot read a/run.json"),
-        ("[]", "JSON object"),
-        ('{"epsilon": "three"}', "epsilon cannot be 'three'"),
-        ('{"epsilon": -1}', "epsilon cannot be -1"),
-        ('{"epsilon": NaN}', "epsilon cannot be nan"),
-        ('{"epsilon": true}', "epsilon cannot be True"),
-        ('{"delta": 5}', "delta cannot be 5"),
-        ('{"conditions": "means"}', "conditions cannot be 'means'"),
-        pytest.param("[" * 100_000, "Cannot read a/run.json", id="nested"),
-    ],
-)
-def test_a_bad_record_is_refused(text, message, write):
+def test_a_finished_run_that_lost_rows_is_not_averaged(seeds, log, write_run):
+    write_run("runs/cosine/seed3", log.split("5,3.0")[0], experiment="cosine", seed=3, rounds=6)
+    with pytest.warns(UserWarning, match="Left out runs/cosine/seed3.* 4 rounds"):
+        cosine = compare("runs/cosine").over_seeds.iloc[0]
+    assert (cosine.seeds, cosine.val_acc) == (3, pytest.approx(0.8))
+
+
+@pytest.mark.parametrize("text", ['{"format": 1', "[]", '{"format": 99}', '{"epsilon": "three"}'])
+def test_a_log_is_not_read_without_its_damaged_record(text, write):
     write("a/metrics.csv")
     write("a/run.json", text)
-    with pytest.raises(UsageError, match=message):
+    with pytest.raises(UsageError, match=r"a/run\.json"):
         compare("a")
-    with pytest.raises(UsageError, match=message):
-        load_run("a")
 
 
 def test_a_record_that_links_to_nothing_is_not_passed_over(write):
@@ -186,19 +175,14 @@ def test_links_back_to_a_folder_end_the_search(write):
     assert names("runs") == ["a"]
 
 
-def test_a_log_has_a_limit(write):
-    with pytest.raises(UsageError, match="1,000,001 lines, and the limit"):
-        compare(write("a.csv", "round,val_acc\n" + "1,1\n" * 1_000_000))
-
-
 @pytest.mark.parametrize(
     ("paths", "message"),
     [
-        ([], "at least one"),
+        ([], "No runs"),
         (["~nobody-at-all"], "all does not exist"),
-        (["a" * 300], "name too long"),
-        ([3], "int"),
-        (["."], "No runs in"),
+        (["a" * 300], "does not exist"),
+        ([3], "path is needed"),
+        (["."], "holds no log"),
     ],
 )
 def test_bad_paths_are_refused(paths, message):

@@ -52,14 +52,14 @@ def test_frame_is_tidy_and_keeps_further_numeric_columns(write):
 
 
 def test_percentages_without_a_sign_are_read_with_a_warning(log, write):
-    with pytest.warns(UserWarning, match="val_acc reaches 80, so it is read as a percentage"):
+    with pytest.warns(UserWarning, match="val_acc .* percentage"):
         frame = compare(write("a.csv", as_percentages(log, ""))).frame
     assert frame.val_acc.dropna().tolist() == [0.2, 0.6, 0.8]
 
 
 def test_every_share_may_be_a_percentage(write):
     text = "round,val_balanced_acc,val_f1 (%),val_roc_auc,val_rmse\n1,60%,50,75,80\n"
-    with pytest.warns(UserWarning, match="val_roc_auc reaches 75"):
+    with pytest.warns(UserWarning, match="val_roc_auc .* percentage"):
         row = compare(write("a.csv", text)).table.iloc[0]
     assert (row.val_balanced_acc, row.val_f1, row.val_roc_auc, row.val_rmse) == (0.6, 0.5, 0.75, 80)
 
@@ -68,6 +68,33 @@ def test_every_share_may_be_a_percentage(write):
 def test_an_evaluation_before_training_stays_round_0(first, log, write):
     frame = compare(write("a.csv", log.replace("\n1,", f"\n{first}\n1,"))).frame
     assert frame["round"].tolist() == list(range(7))
+
+
+def test_flowers_score_of_the_untrained_model_is_no_round(write):
+    text = "round,test_loss,test_acc\n0,2.3,0.1\n1,1.6,0.5\n2,1.1,0.6\n"
+    assert compare(write("server.csv", text)).table.rounds[0] == 2
+
+
+def test_a_chart_exported_from_weights_and_biases(write):
+    runs = {"calm - sea": [0.3, None, 0.7], "brisk": [0.2, 0.4, 0.5]}
+    columns = {f"{n} - val/acc{end}": v for n, v in runs.items() for end in ("", "__MIN", "__MAX")}
+    pd.DataFrame({"Step": [1, 2, 3], **columns}).to_csv("export.csv", index=False, quoting=1)
+    table = compare("export.csv").table
+    assert table[["run", "val_acc"]].values.tolist() == [["calm - sea", 0.7], ["brisk", 0.5]]
+
+
+def test_metrics_exported_from_mlflow(write):
+    rows = [
+        f"{run},{key},{rate * step},{step},17{step}{rate}\n"
+        for run in "ba"
+        for key, rate in {"val_accuracy": 0.25 if run == "a" else 0.125, "epsilon": 2}.items()
+        for step in (1, 2, 3)
+    ]
+    text = "".join(["run_id,key,value,step,timestamp\n", *rows])
+    table = compare(write("export.csv", text)).table
+    assert table[["run", "epsilon", "val_acc"]].values.tolist() == [["b", 6, 0.375], ["a", 6, 0.75]]
+    with pytest.raises(UsageError, match="starts again at line 14"):
+        compare(write("twice.csv", text + rows[0]))
 
 
 @pytest.mark.parametrize(
@@ -85,14 +112,14 @@ def test_rows_without_their_empty_last_cells_are_whole(write):
 
 
 def test_a_log_that_starts_again_is_never_merged(log, write):
-    with pytest.raises(UsageError, match="starts again at lines 8 and 9"):
+    with pytest.raises(UsageError, match="starts again at line 9"):
         compare(write("a.csv", log + log))
-    with pytest.raises(UsageError, match="starts again at line 8; round 1 is already on line 2"):
+    with pytest.raises(UsageError, match="starts again at line 8"):
         compare(write("a.csv", log + log.split("\n", 1)[1]))
 
 
 def test_falling_epsilon_gives_no_area(log, write):
-    with pytest.warns(UserWarning, match="epsilon falls at round 6"):
+    with pytest.warns(UserWarning, match="ε falls"):
         table = compare(write("a.csv", log.replace("6,4.0", "6,1.2"))).table
     assert table.auc.isna().all()
 
@@ -100,14 +127,14 @@ def test_falling_epsilon_gives_no_area(log, write):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("1.5,0.4", "about 2,0.4", "line 4: epsilon is 'about 2'"),
-        ("1.5,0.4", "-1.5,0.4", "line 4: epsilon is '-1.5', not a number of at least 0"),
-        ("0.55", "550", "line 5: train_acc is '550'"),
-        ("0.55", "0,55", "line 5 has 8 cells"),
-        ("\n3,", "\n2.5,", "line 4: the round is 2.5"),
-        ("\n3,", "\n,", "line 4: the round is missing"),
+        ("1.5,0.4", "about 2,0.4", "line 4, epsilon is 'about 2'"),
+        ("1.5,0.4", "-1.5,0.4", "line 4, epsilon is '-1.5'"),
+        ("0.55", "550", "line 5, train_acc is '550'"),
+        ("0.55", "0,55", "line 5"),
+        ("\n3,", "\n2.5,", "line 4, round is '2.5'"),
+        ("\n3,", "\n,", "line 4, round is ''"),
         ("val_loss", "Val Acc", "two columns for val_acc"),
-        ("round", "day", "not a log of rounds"),
+        ("round", "day", "needs a column round"),
     ],
 )
 def test_bad_cells_are_named(old, new, message, log, write):

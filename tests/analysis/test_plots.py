@@ -5,7 +5,7 @@ import pytest
 from IPython.core.formatters import DisplayFormatter
 from matplotlib.figure import Figure
 
-from tffdp.analysis import PLOT_KINDS, compare, summary
+from tffdp.analysis import PLOT_KINDS, compare
 from tffdp.errors import UsageError
 
 
@@ -110,22 +110,24 @@ def test_the_panels_of_groups_have_one_scale(write):
 def test_many_panels_cover_neither_each_other_nor_the_caption(write_run):
     runs = [write_run(f"a rather long name that takes two lines {k}") for k in range(5)]
     figure = compare(runs).plot("train_val_loss", width=2.5)
-    boxes = [each.get_tightbbox() for each in [*figure.axes, *figure.texts]]
-    assert len(boxes) == 7 and figure.get_layout_engine() is None
+    figure.draw_without_rendering()
+    boxes = [each.get_tightbbox() for each in [*figure.axes, *figure.texts, *figure.legends]]
+    assert len(boxes) == 7
     for box in boxes:
         assert box.count_overlaps(boxes) == 1
         assert figure.bbox.contains(*box.p0) and figure.bbox.contains(*box.p1)
 
 
-def test_saving_summarises_the_runs_no_more_often_when_there_are_more(write_run, monkeypatch):
-    calls, summarise = [], summary.summarise
-    monkeypatch.setattr(summary, "summarise", lambda logs: calls.append(logs) or summarise(logs))
-    counts = []
-    for runs in 1, 5:
-        compare([write_run(f"run{k}") for k in range(runs)]).save("out", kinds="auc")
-        counts.append(len(calls))
-        calls.clear()
-    assert counts[0] == counts[1]
+def test_over_twelve_groups_share_one_panel(write):
+    [ax] = compare([write(f"{k}.csv") for k in range(13)]).plot("train_val_loss").axes
+    assert len(ax.lines) == 26
+
+
+def test_a_loss_that_overflows_is_drawn_as_far_as_it_is_finite(write):
+    text = "round,train_loss,val_loss,test_loss\n1,2,2,2\n2,1e308,1e308,1e308\n3,inf,inf,\n"
+    comparison = compare(write("a_seed0.csv", text), write("a_seed1.csv", text))
+    assert {"loss.png", "train_val_loss.pdf"} < {path.name for path in comparison.save("out")}
+    assert line_of(comparison.plot("loss"), "a").get_xydata().tolist() == [[1, 2]]
 
 
 def test_drawing_on_the_users_axes(write):
@@ -147,14 +149,14 @@ def test_a_notebook_shows_the_figure_once_and_matplotlib_is_left_alone(write):
 
 def test_without_validation_the_overview_shows_training(write):
     figure = compare(write("a.csv", "round,train_acc,val_acc,sigma\n1,0.3,,1.1\n")).plot()
-    assert [ax.get_ylabel() for ax in figure.axes] == ["Accuracy", "Noise multiplier, σ"]
+    assert [ax.get_ylabel() for ax in figure.axes] == ["Training accuracy", "Noise multiplier, σ"]
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"kind": "acuracy"}, "Did you mean 'accuracy'"),
-        ({"kind": "sigma"}, "needs sigma"),
+        ({"kind": "sigma"}, "and sigma"),
         ({"width": 800}, "inches"),
         ({"font_size": 0}, "font_size"),
         ({"kind": "3d", "ax": Figure().subplots()}, "projection"),

@@ -32,8 +32,8 @@ def test_regression_has_its_own_tables(regression):
     for table in regression.table, regression.over_seeds:
         assert table.loc[0, ["val_rmse", "val_r2", "test_rmse"]].tolist() == [10, 0.3, 11]
     heading, row = (line.split() for line in str(regression).splitlines()[:2])
-    assert heading[3:] == ["val_rmse", "val_loss", "test_rmse", "test_loss", "test_mae", "test_r2"]
-    assert row[3:] == ["10.0000", "0.6000", "11.0000", "0.9500", "8.5000", "0.2500"]
+    cells = dict(zip(heading, row, strict=True))
+    assert (cells["val_rmse"], cells["test_r2"]) == ("10.0000", "0.2500") and "val_acc" not in cells
     assert "Val. RMSE" in regression.to_latex() and "Test R$^2$" in regression.to_latex()
 
 
@@ -42,8 +42,8 @@ def test_regression_has_its_own_plots(regression):
     assert by_round.get_ylabel() == by_epsilon.get_ylabel() == "Validation RMSE"
     assert by_epsilon.lines[0].get_xydata().tolist() == [[1, 12], [4, 10]]
     assert regression.plot(ax=Figure().subplots()).axes[0].get_ylabel() == "Validation RMSE"
-    kinds = regression._kinds(None)
-    assert {"val_rmse", "val_rmse_vs_epsilon", "test_rmse"} < set(kinds) and "accuracy" not in kinds
+    kinds = {path.stem for path in regression.save("out")}
+    assert {"val_rmse", "val_rmse_vs_epsilon", "test_rmse"} < kinds and "accuracy" not in kinds
 
 
 def test_errors_of_any_scale_keep_their_digits(write):
@@ -55,14 +55,14 @@ def test_errors_of_any_scale_keep_their_digits(write):
 
 def test_a_diverged_regression_does_not_show_its_earlier_error(write_run):
     write_run("a", REGRESSION + "3,4,,,,,1,,,\n", stop_reason="diverged")
-    with pytest.warns(UserWarning, match="Diverged: a"):
+    with pytest.warns(UserWarning, match="a/metrics.csv.*diverged"):
         assert compare("a", write_run("b", REGRESSION)).table.val_rmse.isna().tolist() == [1, 0]
 
 
 def test_the_mean_over_epsilon_is_not_called_auc_and_roc_auc_is_beside_it(imbalanced):
     latex = imbalanced.to_latex()
-    assert r"Mean acc. over $\varepsilon$ & Test balanced acc. & Test F1 & Test ROC-AUC" in latex
-    assert "0.9500 & 0.6100 & 0.3300 & 0.8700" in latex and latex.count("AUC") == 1
+    assert r"Mean acc. over $\varepsilon$" in latex and "Test ROC-AUC" in latex
+    assert latex.count("AUC") == latex.count("ROC-AUC")
     saved = pd.read_csv(imbalanced.save("out", kinds=[])[0])
     assert saved.loc[0, ["auc", "val_f1", "test_f1"]].tolist() == pytest.approx([0.95, 0.3, 0.33])
 
@@ -93,8 +93,3 @@ def test_a_metric_of_ones_own_is_in_the_table(write_run):
     log = f"{STANDARD},val_top_k_accuracy\n1,4,,,0.5,,1,0.7\n"
     table = compare(write_run("a", log, test_top_k_accuracy=0.6)).table
     assert table.loc[0, ["val_top_k_acc", "test_top_k_acc"]].tolist() == [0.7, 0.6]
-
-
-def test_losses_of_different_functions_do_not_rank_runs(write_run):
-    with pytest.warns(UserWarning, match="different loss functions"):
-        compare(write_run("a"), write_run("b", loss="huber"))

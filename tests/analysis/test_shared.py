@@ -10,7 +10,9 @@ import pytest
 from markdown_it import MarkdownIt
 from scipy import stats
 
-from tffdp.analysis import drawing, tables
+from tffdp import figures
+from tffdp.analysis import tables
+from tffdp.analysis.plots import draw_mean
 from tffdp.analysis.summary import over_seeds
 
 
@@ -33,7 +35,7 @@ def test_markdown_renders_to_the_very_text_of_cells_headings_and_notes():
     assert shown == [[("text", odd)], [("text", odd)], [("text", f"* {odd}")]]
 
 
-@pytest.mark.parametrize("name", ["as_text", "as_markdown", "as_latex", "as_html", "as_csv"])
+@pytest.mark.parametrize("name", ["as_text", "as_markdown", "as_html", "as_csv"])
 def test_a_long_cell_is_whole_and_a_table_may_be_empty(name):
     write, table = getattr(tables, name), pd.DataFrame({"heading": ["word " * 50 + "end"]})
     assert table.heading[0] in write(table)
@@ -67,12 +69,12 @@ def test_the_summary_over_seeds_has_students_interval_and_skips_no_seed():
 
 def test_a_mean_has_a_band_only_if_it_has_a_spread_and_the_style_does_not_leak():
     before = dict(matplotlib.rcParams)
-    with drawing.plot_style():
-        ax = drawing.new_figure().add_subplot()
-        assert not drawing.draw_mean(ax, [1, 2], [3, 4], [math.nan, math.nan], 0)
-        assert drawing.draw_mean(ax, [1, 2], [3, 4], [0.5, 1], 1)
-        drawing.add_legend(ax, {"$a^$": drawing.line_style(0)}, "A caption.")
-    assert drawing.png_of(ax.figure)
+    with figures.plot_style():
+        ax = figures.new_figure().add_subplot()
+        assert not draw_mean(ax, [1, 2], [3, 4], [math.nan, math.nan], 0)
+        assert draw_mean(ax, [1, 2], [3, 4], [0.5, 1], 1)
+        figures.add_legend(ax, {"$a^$": figures.line_style(0)}, "A caption.")
+    assert figures.png_of(ax.figure)
     [band] = ax.collections
     assert {y for x, y in band.get_paths()[0].vertices if x == 2} == {3, 5}
     assert [line.get_color() for line in ax.lines] == ["#0072B2", "#D55E00"]

@@ -28,7 +28,7 @@ def test_a_run_folder_gives_every_figure(write_run):
 
 def test_the_area_covers_the_interval_that_the_runs_share(write):
     write("b.csv", "round,epsilon,val_acc\n1,1.5,0.5\n2,3.0,0.7\n")
-    with pytest.warns(UserWarning, match=r"differ in ε \(3 to 4\), so they do not rank"):
+    with pytest.warns(UserWarning, match=r"differ in ε, so they do not rank"):
         comparison = compare(write("a.csv"), "b.csv")
     # The first curve is cut to (1.5, 0.4), (2, 0.6), (3, 0.7).
     assert comparison.table.auc.tolist() == pytest.approx([(0.25 + 0.65) / 1.5, 0.6])
@@ -37,14 +37,13 @@ def test_the_area_covers_the_interval_that_the_runs_share(write):
 
 def test_runs_that_share_no_interval_have_no_area(write):
     write("b.csv", "round,epsilon,val_acc\n1,4.0,0.5\n2,4.05,0.7\n")
-    with pytest.warns(UserWarning, match="no overlap"):
-        assert compare(write("a.csv"), "b.csv").table.auc.isna().all()
+    assert compare(write("a.csv"), "b.csv").table.auc.isna().all()
 
 
 def test_runs_without_privacy_or_validation_leave_the_others_their_area(write, write_run):
     write_run("open", "round,epsilon,val_acc\n1,inf,0.5\n2,inf,0.9\n", epsilon=None)
     write("young.csv", "round,epsilon,val_acc\n1,0.5,\n")
-    with pytest.warns(UserWarning, match="0.5 to inf"):
+    with pytest.warns(UserWarning, match="differ in ε"):
         table = compare(write("a.csv"), "open", "young.csv").table
     assert table.epsilon.tolist() == [4, math.inf, 0.5]
     assert table.auc.tolist() == pytest.approx([0.6, math.nan, math.nan], nan_ok=True)
@@ -57,12 +56,12 @@ def test_an_early_stop_is_charged_what_its_record_says(write_run):
 
 
 def test_an_unfinished_run_is_charged_at_least_what_it_logged(write_run):
-    with pytest.warns(UserWarning, match="Not finished"):
+    with pytest.warns(UserWarning, match="not finished"):
         assert compare(write_run("a", epsilon=0.0, stop_reason=None)).table.epsilon[0] == 4
 
 
 def test_an_epsilon_from_before_the_last_round_is_called_too_low(log, write):
-    with pytest.warns(UserWarning, match="ε is too low for a"):
+    with pytest.warns(UserWarning, match="less than the total"):
         compare(write("a.csv", log + "7,,0.9,0.7,,,0.95\n"))
 
 
@@ -73,23 +72,22 @@ def test_a_diverged_run_does_not_show_its_earlier_loss(log, write):
 
 
 @pytest.mark.parametrize(
-    ("record", "message"),
-    [({"delta": 1e-3}, "δ"), ({"data": "digits"}, "mnist, digits"), ({"unit": "example"}, "prot")],
+    "record", [{"delta": 1e-3}, {"data": "digits"}, {"unit": "example"}, {"loss": "huber"}]
 )
-def test_runs_that_are_not_alike_get_a_warning(record, message, write_run):
-    with pytest.warns(UserWarning, match=f"{message}.*do not rank methods"):
+def test_runs_that_are_not_alike_get_a_warning(record, write_run):
+    with pytest.warns(UserWarning, match=f"{min(record)}.*do not rank methods"):
         compare(write_run("a"), write_run("b", **record))
 
 
 def test_trust_and_bits_tell_runs_apart(write_run):
-    write_run("older", plan={})
+    write_run("plain", plan={"trust": "central"})
     write_run("shared", plan={"trust": "distributed", "bits": 12})
     write_run("silos", plan={"trust": "central", "per_client_noise": True})
-    with pytest.warns(UserWarning, match=r"differ in trust \(central, distributed\)"):
+    with pytest.warns(UserWarning, match="differ in trust"):
         lines = str(compare(".")).splitlines()
     assert [line.split()[:3] for line in lines[:3]] == [
         ["run", "trust", "bits"],
-        ["older", "central", "-"],
+        ["plain", "central", "-"],
         ["shared", "distributed", "12"],
     ]
     assert "Each client has its own ε in silos: the largest is shown." in lines

@@ -31,10 +31,10 @@ def runs(odd_name):
 
 @pytest.fixture
 def conditional_run():
-    """A run whose ε of 2.00001 is conditional, though its statement does not say so."""
-    folder = Path("own", "table")
-    folder.mkdir(parents=True)
-    record = {"epsilon": 2.00001, "conditions": ["<the> ward names"], "stop_reason": "completed"}
+    """A run whose ε of 2.00001 is conditional, and whose statement holds markup."""
+    folder = shutil.copytree(REFERENCE / "flat", Path("own", "table"))
+    record = json.loads((folder / "run.json").read_text())
+    record |= {"epsilon": 2.00001, "conditions": ["<the> ward names"], "rounds": 2, "given": {}}
     (folder / "run.json").write_text(json.dumps(record))
     (folder / "metrics.csv").write_text("round,epsilon\n1,1\n2,2.00001\n")
     (folder / "statement.md").write_text(
@@ -66,6 +66,6 @@ def page(browser):
     page.asked_for = []
     for event in ("request", "websocket"):
         page.on(event, lambda request: page.asked_for.append(request.url))
-    page.set_default_timeout(180_000)
-    expect.set_options(timeout=180_000)
+    page.set_default_timeout(60_000)
+    expect.set_options(timeout=60_000)
     return page

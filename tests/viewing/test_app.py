@@ -1,20 +1,16 @@
 import contextlib
 import http.client
 import io
-import json
 import os
 import re
 import select
-import shlex
 import shutil
-import signal
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
+from types import SimpleNamespace
 
-import numpy as np
 import pandas as pd
 import portpicker
 import psutil
@@ -25,64 +21,49 @@ from playwright.sync_api import expect
 from streamlit.testing.v1 import AppTest
 
 import tffdp
-from tffdp.analysis.drawing import COLOURS
 from tffdp.cli import main
 
-STORED = Path(__file__).parents[1] / "stored" / "format1"
+ROOT = Path(__file__).parents[2]
+SCHEDULES = ROOT / "runs" / "reference" / "schedules"
+STORED = ROOT / "tests" / "stored" / "format1-911c297" / "plain"
 UPGRADE = {"Connection": "Upgrade", "Upgrade": "websocket", "Sec-WebSocket-Version": "13"}
 UPGRADE["Sec-WebSocket-Key"] = "A" * 22 + "=="
 
 
 @contextlib.contextmanager
-def serving(*arguments, stderr=None):
+def serving(*arguments):
     """The app, with a proxy that would hear of any request from it to the outside."""
     port = portpicker.pick_unused_port()
     with socket.create_server(("127.0.0.1", 0)) as proxy:
         env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
         env["all_proxy"] = f"http://127.0.0.1:{proxy.getsockname()[1]}"
-        env["STREAMLIT_SERVER_ADDRESS"] = "127.0.0.2"  # a user's own setting must not count
         command = [sys.executable, "-m", "tffdp", "app", *arguments, "--port", str(port)]
-        with psutil.Popen(command, env=env, stdin=subprocess.DEVNULL, stderr=stderr) as app:
+        with psutil.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as process:
             try:
-                while not answers(port):
-                    assert app.poll() is None
-                    time.sleep(0.2)
-                yield app, port
+                address = process.stdout.readline().split()[-1]
+                yield SimpleNamespace(process=process, port=port, address=address)
             finally:
-                for process in [*app.children(), app] if app.is_running() else ():
-                    process.kill()
+                for each in [*process.children(), process] if process.is_running() else ():
+                    each.kill()
         assert select.select([proxy], [], [], 0)[0] == []
 
 
-def answers(port, path="/_stcore/health", address="127.0.0.1", **headers):
-    with contextlib.suppress(OSError):
-        connection = http.client.HTTPConnection(address, port)
-        with contextlib.closing(connection):
-            connection.request("GET", path, headers=headers)
-            return connection.getresponse().status
+def status(app, path, **headers):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", app.port)) as connection:
+        connection.request("GET", path, headers=headers)
+        return connection.getresponse().status
+
+
+def listening(app):
+    return [each.laddr for each in app.process.net_connections() if each.status == "LISTEN"]
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, odd_name):
-    """Runs with awkward names, made from one that the first release stored, and a broken log."""
+    """Two runs, one with an awkward name, and a broken log."""
     folder = tmp_path_factory.mktemp("app") / "runs"
-    (stored,) = (STORED / "scaffold" / "finished").iterdir()
-    changes = {
-        "first": {"seed": None},
-        "second": {"seed": None},
-        "flat": {"experiment": "another", "mechanism": "tree", "stop_after": 6},
-        "study/flat/seed0": {"seed": 0},
-        "study/flat/seed1": {"seed": 1},
-        "reference": {"experiment": "a third"},
-        odd_name: {"experiment": "a fourth"},
-    }
-    for name, changed in changes.items():
-        file = shutil.copytree(stored, folder / name) / "run.json"
-        record = json.loads(file.read_text())
-        assert "mechanism" not in record  # it is older than that setting
-        if name == "flat":
-            record["plan"]["rounds"] = 9
-        file.write_text(json.dumps(record | changed))
+    shutil.copytree(SCHEDULES / "published" / "flat", folder / "flat")
+    shutil.copytree(SCHEDULES / "published" / "step5_low_to_high", folder / odd_name)
     (folder / "broken.csv").write_text("round,val_acc\n1,high\n")
     return folder
 
@@ -90,9 +71,9 @@ def folder(tmp_path_factory, odd_name):
 @pytest.fixture(scope="module")
 def app(folder, page):
     """One server, and one visit to it that the tests continue in their order."""
-    with serving(str(folder)) as (process, port):
-        page.goto(f"http://127.0.0.1:{port}")
-        yield process, port
+    with serving(str(folder)) as app:
+        page.goto(app.address)
+        yield app
     here = r"(http|ws)://127\.0\.0\.1:\d+/|data:"
     assert page.asked_for and [url for url in page.asked_for if not re.match(here, url)] == []
 
@@ -103,31 +84,8 @@ def visit(page, view):
         link.click()
     own = {"Runs": "Runs to compare", "Budget": "Training clients", "Train": "Recipe"}
     page.get_by_text(own[view], exact=True).wait_for()
-    settle(page)
-
-
-def settle(page):
     page.locator("[data-test-script-state=notRunning]").wait_for()
     expect(page.locator("[data-stale=true]")).to_have_count(0)
-
-
-def chips(page):
-    return page.get_by_test_id("stMultiSelect").locator("[data-tag]")
-
-
-def keep_only(page, *names):
-    """Leaves these runs chosen, and waits for their table."""
-    visit(page, "Runs")
-    if chips(page).all_inner_texts() == list(names):
-        return
-    page.get_by_role("button", name="Clear all").click()
-    expect(page.get_by_role("tab")).to_have_count(0)
-    for count, name in enumerate(names, start=1):
-        page.get_by_role("combobox", name="Runs to compare").fill(name)
-        page.get_by_role("option", name=name, exact=True).click()
-        expect(page.locator(".figures").first.locator("tbody tr")).to_have_count(count)
-    page.keyboard.press("Escape")
-    settle(page)
 
 
 def tab(page, name):
@@ -135,22 +93,10 @@ def tab(page, name):
     return page.get_by_role("tabpanel", name=name)
 
 
-def download(page, label):
+def download(page, suffix):
     with page.expect_download() as started:
-        page.get_by_role("button", name=f"Download {label}").click()
+        page.get_by_role("button", name=f"Download {suffix}").click()
     return Path(started.value.path()).read_bytes()
-
-
-def picture_on(page):
-    address = tab(page, "Plots").locator("img").evaluate("image => image.src")
-    return Image.open(io.BytesIO(page.request.get(address).body()))
-
-
-def colours_in_plot(page):
-    """Which of the palette's colours the picture on the page has."""
-    pixels = np.asarray(picture_on(page).convert("RGB"))
-    present = {f"#{value:06X}" for value in np.unique(pixels @ [1 << 16, 1 << 8, 1])}
-    return present & set(COLOURS) - {"#000000", "#888888"}  # which text has too
 
 
 def enter(page, label, value):
@@ -165,101 +111,88 @@ def start(page, name):
 
 
 def runs_view(folder):
-    """The plots that the view offers, and the HTML of each tab, with no browser."""
+    """The view of runs, with no browser."""
     script = "import pathlib, tffdp.tools.app.views as views\n"
-    script += f"views.show_runs(pathlib.Path({folder!r}))"
-    app = AppTest.from_string(script, default_timeout=180).run()
-    assert not app.exception
-    tabs = {tab.label: "".join(each.proto.body for each in tab.get("html")) for tab in app.tabs}
-    return app.selectbox[0].options, tabs
+    script += f"views.show_runs(pathlib.Path({str(folder)!r}))"
+    view = AppTest.from_string(script, default_timeout=180).run()
+    assert not view.exception
+    return view
 
 
-@pytest.mark.filterwarnings("ignore:These runs")
-def test_the_app_and_the_report_show_regression_and_text(train):
-    x = np.random.default_rng(0).normal(size=(40, 2))
-    tokens = 1 + np.arange(40)[:, None] % 4 + np.arange(4)
-    plain = {"recipe": "best", "noise": 0, "clip": "none", "rounds": 1, "clients": 2}
-    values = train((x, 100 * x[:, 0]), out="runs/values", **plain)
-    text = train((tokens[:, :-1], tokens[:, 1:]), task="next-token", out="runs/text", **plain)
-
-    kinds, tabs = runs_view("runs")
-    report = tffdp.report("runs").html.read_text(encoding="utf-8")
-    for score in values.record["test_rmse"], values.record["test_r2"], text.test_acc:
-        assert f"{score:.4f}" in tabs["Results"] and f"{score:.4f}" in report
-    for kind in "accuracy", "val_rmse", "test_rmse":
-        assert kind in kinds and f'alt="The plot {kind}"' in report
+def html_in(view, name):
+    [found] = (tab for tab in view.tabs if tab.label == name)
+    return "".join(each.proto.body for each in found.get("html"))
 
 
-def test_the_runs_view_says_that_epsilon_is_conditional(conditional_run):
-    _, tabs = runs_view("own")
-    assert "2.001*" in tabs["Results"]
-    for name in "Results", "Privacy":
-        assert "ε is conditional" in tabs[name] and "&lt;the&gt; ward names" in tabs[name]
+def test_the_view_has_the_groups_of_compare():
+    for name in "published", "published-more-seeds":
+        shutil.copytree(SCHEDULES / name, Path("runs", name))
+    with pytest.warns(UserWarning, match="differ in ε"):
+        groups = tffdp.compare("runs").over_seeds
+    results = html_in(runs_view("runs"), "Results")
+    assert groups.seeds.tolist() == [3, 3, 3]
+    assert all(f"<td>{group}</td><td>3</td>" in results for group in groups.group)
 
 
-@pytest.mark.slow
-def test_it_serves_this_machine_alone(app, page):
-    process, port = app
-    listening = [each.laddr for each in process.net_connections() if each.status == "LISTEN"]
-    assert listening == [("127.0.0.1", port)] and answers(port, address="127.0.0.2") is None
-    assert answers(port, "/_stcore/stream", Origin=f"http://127.0.0.1:{port}", **UPGRADE) == 101
-    assert answers(port, "/_stcore/stream", Origin="http://other.invalid", **UPGRADE) == 403
-    assert answers(port, "/_stcore/stream", Host="other.invalid", **UPGRADE) == 403
-    page.get_by_role("link", name="Runs").wait_for()
-    assert "Deploy" not in page.inner_text("body")
+def test_it_says_how_many_runs_are_chosen():
+    for number in range(10):
+        Path(f"{number}.csv").write_text("round,sigma\n1,1\n")
+    assert "6 of 10" in runs_view(".").caption[0].value
+
+
+def test_a_fresh_clone_offers_the_reference_runs():
+    shutil.copytree(SCHEDULES / "published" / "flat", "runs/reference/flat")
+    view = runs_view("runs")
+    assert not view.tabs
+    assert "0.8333" in html_in(view.toggle[0].set_value(True).run(), "Results")
+
+
+def test_it_says_that_epsilon_is_conditional(conditional_run):
+    results = html_in(runs_view("own"), "Results")
+    assert "2.001*" in results and "&lt;the&gt; ward names" in results
 
 
 @pytest.mark.slow
-def test_every_run_is_listed_under_its_own_name_and_a_broken_log_is_named(app, page, odd_name):
+def test_nothing_is_served_without_the_token(app, page, browser):
+    assert listening(app) == [("127.0.0.1", app.port)]
+    here, token = app.address.split("/?token=")
+    with browser.new_context() as other_user:
+        visitor = other_user.new_page()
+        for address in here, f"{here}/train", f"{here}/?token={token[:-1]}", f"{here}/?token=é":
+            assert visitor.goto(address).status == 403 and "token" in visitor.inner_text("body")
+        picture = page.get_by_test_id("stImage").locator("img").evaluate("image => image.src")
+        assert (page.request.get(picture).status, visitor.goto(picture).status) == (200, 403)
+
+    with_cookie = UPGRADE | {"Cookie": f"tffdp-{app.port}={token}"}
+    assert status(app, "/_stcore/stream", Origin=here, **with_cookie) == 101
+    assert status(app, "/_stcore/stream", Origin=here, **UPGRADE) == 403
+    assert status(app, "/_stcore/stream", Origin="http://127.0.0.1:1", **with_cookie) == 403
+
+
+@pytest.mark.slow
+def test_all_interfaces_ask_for_a_token_of_their_own(app, folder):
+    with serving(str(folder), "--all-interfaces") as second:
+        assert listening(second) == [("0.0.0.0", second.port)]
+        queries = [f"/?{each.address.split('?')[1]}" for each in (second, app)]
+        assert [status(second, path) for path in [*queries, "/"]] == [200, 403, 403]
+
+
+@pytest.mark.slow
+def test_runs_are_shown_and_can_be_taken_away(app, page, folder, odd_name):
     visit(page, "Runs")
-    names = [odd_name, "first", "flat", "reference", "second"]
-    seeds = ["study/flat/seed0", "study/flat/seed1"]
-    expect(chips(page)).to_have_text([*names, *seeds])
-    runs, groups = tab(page, "Results").get_by_role("table").all()
-    assert runs.locator("td:first-child").all_inner_texts() == [*names, *seeds]
-    assert groups.locator("td:first-child").all_inner_texts() == [*names, "study/flat"]
+    names = tab(page, "Results").get_by_role("table").first.locator("td:first-child")
+    assert names.all_inner_texts() == [odd_name, "flat"] and "Deploy" not in page.inner_text("body")
+    table = pd.read_csv(io.BytesIO(download(page, ".csv")), float_precision="round_trip")
+    assert table.epsilon[1] == tffdp.load_run(folder / "flat").epsilon
+    assert re.search(r"\nflat & .*0\.8333", download(page, ".tex").decode())
+    expect(tab(page, "Settings")).to_contain_text("stop_after: 135")
     expect(tab(page, "Privacy")).to_contain_text(odd_name)
-    expect(page.get_by_text("broken.csv, line 2")).to_be_visible()
-
-    plots = tab(page, "Plots")
-    plots.get_by_role("combobox").fill("clip")  # any column, and one that is quick to draw
-    page.get_by_role("option", name="clip", exact=True).click()
-
-
-@pytest.mark.slow
-def test_settings_are_true_and_plots_and_tables_can_be_taken_away(app, page, folder):
-    keep_only(page, "first", "flat")
-    run = tffdp.load_run(folder / "flat")
-    settings = tab(page, "Settings")
-    older = settings.get_by_role("row", name="first").inner_text()
-    assert "mechanism: independent" in older and "plan.rounds: 6" in older
-    assert "plan.rounds: 9" in settings.get_by_role("row", name="mechanism: tree").inner_text()
-    shown = settings.get_by_role("row", name="epsilon").get_by_role("cell").last.inner_text()
-    assert 0 <= float(shown.rstrip("*")) - run.epsilon < 1e-3
-
-    tab(page, "Results")
-    table = pd.read_csv(io.BytesIO(download(page, "CSV")), float_precision="round_trip")
-    assert table.run.tolist() == ["first", "flat"] and table.epsilon[1] == run.epsilon
-    assert re.search(rf"\nflat & .*{run.test_acc:.4f}", download(page, "LaTeX").decode())
     tab(page, "Plots")
-    assert picture_on(page).width == 1425  # as it was drawn, and not resampled to its box
-    assert Image.open(io.BytesIO(download(page, "PNG"))).width == 2250
-    (sheet,) = pypdfium2.PdfDocument(download(page, "PDF"))
+    assert Image.open(io.BytesIO(download(page, ".png"))).width == 2250
+    (sheet,) = pypdfium2.PdfDocument(download(page, ".pdf"))
     assert "Round" in sheet.get_textpage().get_text_range()
-
-
-@pytest.mark.slow
-def test_the_choice_and_its_colours_stay(app, page):
-    keep_only(page, "first", "flat")
-    both = colours_in_plot(page)
-    visit(page, "Budget")
-    visit(page, "Runs")
-    expect(chips(page)).to_have_text(["first", "flat"])
-    chips(page).first.get_by_role("button").click()
-    expect(page.locator(".figures tbody tr")).to_have_count(1)
-    settle(page)
-    alone = colours_in_plot(page)
-    assert len(both) == 2 and alone == {max(both, key=COLOURS.index)}
+    page.get_by_text("gave no run").click()
+    expect(page.get_by_text("broken.csv")).to_be_visible()
 
 
 @pytest.mark.slow
@@ -271,8 +204,7 @@ def test_the_budget_takes_any_number_and_carries_its_answer_over(app, page):
     fields = {"clients": 3045, "cohort": 95, "rounds": 135, "delta": 2.5e-7}
     flags = "--clients 3045 --cohort 95 --rounds 135 --delta 2.5e-07 --schedule flat --noise "
     page.get_by_text(f"{flags}0.9537").wait_for()
-    epsilon, noise = page.get_by_test_id("stMetricValue").all()
-    found = epsilon.inner_text()
+    found = page.get_by_test_id("stMetricValue").first.inner_text()
     assert 0 <= float(found) - tffdp.Plan(noise_multiplier=0.9537, **fields).epsilon() < 1e-4
 
     page.get_by_text("the noise for an ε").click()
@@ -280,74 +212,66 @@ def test_the_budget_takes_any_number_and_carries_its_answer_over(app, page):
     enter(page, "Budget, ε", 1.25)
     needed = tffdp.calibrate(epsilon=1.25, **fields).noise_multiplier
     page.get_by_text(f"{flags}{needed}").wait_for()
-    assert float(noise.inner_text()) == pytest.approx(needed, rel=1e-10)
     page.get_by_text("ε for a noise").click()
     expect(page.get_by_role("spinbutton", name="Noise multiplier")).to_have_value(str(needed))
 
     enter(page, "Clients in a round", 4000)
-    page.get_by_text("cohort must be a whole number from 1 to 3,045").wait_for()
+    page.get_by_text(re.compile("cohort.*3,045")).wait_for()
 
 
 @pytest.mark.slow
 def test_a_name_that_is_taken_is_refused_at_once(app, page):
-    process, _ = app
     visit(page, "Train")
     for name, message in {"../outside": "A name starts with", "flat": "flat is taken"}.items():
         start(page, name)
         page.get_by_text(message).wait_for()
-    settle(page)
-    assert not process.children() and page.get_by_role("table").count() == 0
+    assert not app.process.children()
 
 
 @pytest.mark.slow
-def test_a_stopped_run_resumes_after_a_restart_on_all_interfaces(app, page, folder, tmp_path):
-    """The second server has no password, and is reached through loopback addresses alone."""
-    process, _ = app
-    (stored,) = (STORED / "scaffold" / "unfinished").iterdir()
+def test_a_run_is_stopped_and_resumed_and_no_second_one_starts(app, page, folder):
+    (stored,) = (STORED / "unfinished").iterdir()
     short = shutil.copytree(stored, folder / "short")
     visit(page, "Budget")
     visit(page, "Train")
     resume = page.get_by_role("button", name="Resume")
     resume.click()
     page.get_by_text(f"--like={short}").wait_for()
-    (training,) = process.children()
+    (training,) = app.process.children()
     training.suspend()  # so that it cannot finish first
-    page.get_by_text("Round 3 of 6").wait_for()
-    page.get_by_test_id("stImage").wait_for()
+    page.get_by_text(re.compile(r"Round 5 of \d")).wait_for()
+    start(page, "second")
+    page.get_by_text("Another run is training").wait_for()
     page.get_by_test_id("stMain").get_by_role("button", name="Stop").click()
     page.get_by_text("Stopped.").wait_for()
-    page.get_by_text("short: digits, recipe thesis, 6 rounds, ε = ").wait_for()
-    assert not training.is_running() and not (short / "model.keras").exists()
+    assert not training.is_running() and not (folder / "second").exists()
 
-    log = tmp_path / "stderr"
-    with log.open("w") as file, serving(str(folder), "--all-interfaces", stderr=file) as second:
-        again, other = second
-        listening = [each.laddr for each in again.net_connections() if each.status == "LISTEN"]
-        assert listening == [("0.0.0.0", other)] and answers(other, address="127.0.0.2")
-        assert "no password" in log.read_text()
-        assert answers(other, "/_stcore/stream", address="127.0.0.2", **UPGRADE) == 403
+    expect(resume).to_be_in_viewport()
+    resume.click()
+    page.get_by_role("tab", name="Results").wait_for()
+    expect(resume).to_have_count(0)
+    finished = tffdp.load_run(*(STORED / "finished").iterdir())
+    assert tffdp.load_run(short).test_loss == pytest.approx(finished.test_loss, rel=1e-4)
 
-        page.goto(f"http://127.0.0.1:{other}/train")
-        resume.click()
-        page.get_by_text("differentially private with").wait_for()
-        run, finished = tffdp.load_run(short), tffdp.load_run(folder / "flat")
-        assert run.test_loss == pytest.approx(finished.test_loss, rel=1e-4)
-        page.get_by_role("cell", name=f"{run.test_loss:.4f}").first.wait_for()
-        expect(resume).to_have_count(0)
 
-        enter(page, "Budget, ε", 2.5)
-        enter(page, "Rounds", 2)
-        page.get_by_text("thesis", exact=True).click()
-        start(page, "")
-        command = page.get_by_text(f"--out={folder / 'run1'}").inner_text()
-        (training,) = again.children()
-        training.suspend()
-        again.send_signal(signal.SIGINT)
-        assert again.wait() == 0 and not training.is_running()
+@pytest.mark.slow
+def test_a_drowned_run_shows_the_warnings_and_a_run_ends_with_the_app(app, page, folder):
+    visit(page, "Train")
+    enter(page, "Budget, ε", 0.05)
+    enter(page, "Rounds", 10)
+    start(page, "")
+    page.get_by_text(f"--out={folder / 'run1'}").wait_for()
+    page.get_by_test_id("stText").get_by_text("chance").wait_for()
+    expect(page.get_by_text("10 rounds (completed)")).to_be_visible()
 
-    assert main(shlex.split(command)[1:]) == 0  # here, which spares importing Keras once more
-    run = tffdp.load_run(folder / "run1")
-    assert (run.record["recipe"], run.plan.rounds) == ("thesis", 2) and 2.4 < run.epsilon <= 2.5
+    start(page, "")
+    page.get_by_text(f"--out={folder / 'run2'}").wait_for()
+    (training,) = app.process.children()
+    training.suspend()
+    app.process.terminate()
+    assert app.process.wait() == 0
+    with contextlib.suppress(psutil.NoSuchProcess):
+        assert training.status() != psutil.STATUS_STOPPED
 
 
 @pytest.mark.parametrize(

@@ -1,172 +1,213 @@
-"""Lays the plots of a comparison out on a figure, with their legend and caption."""
+"""The plots of a comparison. Each shows columns of its two frames, with a style for each group."""
 
 import math
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Iterator
+from typing import Any
 
 import matplotlib
 import numpy as np
-from matplotlib.artist import Artist
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tffdp.analysis import drawing, summary
-from tffdp.analysis.drawing import AS_TYPED, line_style, wrap
-from tffdp.analysis.kinds import (
-    PLOTS,
-    Dots,
-    Group,
-    Plot,
-    checked_kind,
-    logs_of,
-    overview_of,
-    plot_of,
-    show_epsilon,
-)
-from tffdp.errors import UsageError
+from tffdp import figures
+from tffdp.analysis.headings import STANDARD, column_name, label_of
+from tffdp.analysis.summary import conditional_notes
+from tffdp.errors import UsageError, one_of
+from tffdp.privacy.display import MARK
 
-_MOST_ROWS_LAID_OUT_SINGLY = 4
+Columns = tuple[str, ...]  # one for each axis. One alone is a run's final figure, drawn as a dot
+Groups = dict[str, pd.DataFrame]  # the runs of each, by the name that is shown
 
-
-def make_figure(
-    kind: str,
-    groups: Sequence[Group],
-    *,
-    ax: Axes | None = None,
-    width: float | None = None,
-    font_size: float | None = None,
-) -> Figure:
-    """Draws one kind of plot, on `ax` or on a new figure."""
-    kind = checked_kind(kind, groups)
-    kinds = overview_of(groups) if kind == "overview" else [kind]
-    plots = [plot_of(name, groups) for name in kinds]
-    if not any(plot.can_draw(group) for plot in plots for group in groups):
-        needs = plots[0].needs if plots else "an accuracy, a loss, epsilon or sigma"
-        raise UsageError(f"Cannot draw {kind}: it needs {needs}, which no run has.")
-    with drawing.sized_style(ax, width, font_size):
-        if ax is None:
-            return _draw_on_new_figure(kind, plots, groups, width or drawing.WIDTH)
-        if kind == "overview":
-            raise UsageError(f"The overview needs a whole figure. On ax, draw: {', '.join(PLOTS)}.")
-        if (kind == "3d") != (ax.name == "3d"):
-            raise UsageError('The 3d plot, and no other, needs an ax made with projection="3d".')
-        _draw_on_users_axes(ax, plots[0], groups)
-    return ax.get_figure(root=True)  # type: ignore[return-value]
+_KINDS: dict[str, Columns] = {
+    "accuracy": ("round", "val_acc"),
+    "loss": ("round", "val_loss"),
+    "train_val_accuracy": ("round", "train_acc"),
+    "train_val_loss": ("round", "train_loss"),
+    "epsilon": ("round", "epsilon"),
+    "sigma": ("round", "sigma"),
+    "accuracy_vs_epsilon": ("epsilon", "val_acc"),
+    "accuracy_per_epsilon": ("round", "acc_per_epsilon"),
+    "marginal_gain": ("round", "marginal_gain"),
+    "auc": ("auc",),
+    "test_accuracy": ("test_acc",),
+    "3d": ("round", "epsilon", "val_acc"),
+}
+PLOT_KINDS = ("overview", *_KINDS)
+_FOR_REGRESSION = ("val_rmse", "val_rmse_vs_epsilon", "test_rmse")
+# The overview shows ε and σ, and the first two of these that some run has the values for.
+_SCORES = ["accuracy", "accuracy_vs_epsilon", *_FOR_REGRESSION, "test_acc", "loss", "train_acc"]
+_SCORES += ["test_loss", "train_loss"]
+_THIN = {"linestyle": "-", "linewidth": 0.5, "marker": ".", "markersize": 1}
+_MOST_PANELS = 12
+_LARGEST = 1e150  # the square of a larger value overflows, so it counts as infinite
 
 
-def _draw_on_new_figure(
-    kind: str, plots: list[Plot], groups: Sequence[Group], width: float
-) -> Figure:
-    drawn = [group for group in groups if any(plot.can_draw(group) for plot in plots)]
-    shows_epsilon = show_epsilon(plots)
-    # With two noisy curves each, the groups can be told apart only in panels of their own.
-    by_group = kind in PLOTS and kind.startswith("train_val")
-    panels = [(plots[0], [group]) for group in drawn] if by_group else [(p, drawn) for p in plots]
-    line = matplotlib.rcParams["font.size"] / drawing.POINTS_PER_INCH  # in inches
-    columns = min(len(panels), max(1, int(width / (15 * line))), 2 if len(panels) == 4 else 3)
-    rows = math.ceil(len(panels) / columns)
+def draw_mean(
+    ax: Axes, x: Any, mean: Any, std: Any, index: int, bars: bool = False, **style: Any
+) -> bool:
+    """Draws curve number `index` with a band or bars of ± `std`, and tells whether they show."""
+    x, mean, std = (np.asarray(values, float) for values in (x, mean, std))
+    # About seven markers, staggered by the golden ratio so that equal curves all stay visible.
+    step, last = max(1, round(len(x) / 7)), len(x) - 1
+    marked = [*range(int(index * 1.618 % 1 * step), last - step // 2, step), last][: len(x)]
+    [line] = ax.plot(x, mean, **{"markevery": marked} | figures.line_style(index) | style)
+    if (has_spread := bool((std > 1e-12).any())) and bars:
+        ax.errorbar(x, mean, std, fmt="none", ecolor=line.get_color(), capsize=2.5, elinewidth=0.8)
+    elif has_spread:
+        ax.fill_between(x, mean - std, mean + std, color=line.get_color(), alpha=0.15, lw=0)
+    return has_spread
 
-    figure = drawing.new_figure(width)
-    grid = figure.add_gridspec(rows, columns)
-    notes: set[str] = set()
-    for number, (plot, shown) in enumerate(panels):
-        ax = figure.add_subplot(grid[number], projection="3d" if kind == "3d" else None)
-        notes |= plot.draw(ax, shown)
-        if by_group:
-            # With y given, matplotlib does not measure all the ticks at each drawing to find it.
-            ax.set_title(wrap(shown[0].label, 0.9 * width / columns), y=1, **AS_TYPED)
-    if by_group:
-        _use_one_scale(figure.axes, columns)
 
-    if title := _data_title(drawn):
-        figure.suptitle(wrap(title, width), **AS_TYPED)
-    caption = _caption(notes, groups, drawn, shows_epsilon)
-    below: Artist
-    if by_group or isinstance(plots[0], Dots):  # the axes name the groups themselves
-        below = figure.supxlabel(wrap(caption, width, "small"), **drawing.CAPTION)
-    else:
-        below = drawing.add_legend(figure, _legend_entries(drawn, shows_epsilon), caption)
+class Plots:
+    """Draws any of `kinds`. Those that are saved when none is named are `usual`."""
 
-    if isinstance(plots[0], Dots):
-        panel_height = (2.4 * len(drawn) + 3) * line
-    elif kind == "3d":
-        panel_height = 0.75 * width
-    else:
-        panel_height = max(width / columns * (0.5 if columns == 1 else 0.68), 15 * line)
-    margins = below.get_window_extent().height / figure.dpi + 3 * line
-    figure.set_figheight(rows * panel_height + margins)
-    if by_group and rows > _MOST_ROWS_LAID_OUT_SINGLY:
-        _place_equal_panels(figure, below, line, columns, panel_height)
+    def __init__(self, runs: pd.DataFrame, rounds: pd.DataFrame, auc_range: str) -> None:
+        # A column such as Keras's auc would be hidden by the plot of that name.
+        rounds = rounds.rename(columns={k: f"logged_{k}" for k in _KINDS if k not in STANDARD})
+        self._columns = _KINDS | {name: (name,) for name in runs.filter(regex="^test_")}
+        self._columns |= {name: ("round", name) for name in rounds.columns[1:]}
+        self._columns |= {f"{name}_vs_epsilon": ("epsilon", name) for name in rounds.columns[2:]}
+        change = rounds[["epsilon", "val_acc"]].dropna().groupby(level=0).diff()
+        gain = change.val_acc / change.epsilon.where(change.epsilon > 0)
+        rounds = rounds.assign(acc_per_epsilon=rounds.val_acc / rounds.epsilon, marginal_gain=gain)
+        self._runs, self._rounds, self._auc_range = runs, rounds.droplevel(1), auc_range
+        kinds = [kind for kind, columns in self._columns.items() if len(self._points(columns))]
+        scores = [kind for kind in _SCORES if kind in kinds and len(self._columns[kind]) == 2]
+        self.overview = scores[:2] + [kind for kind in ("epsilon", "sigma") if kind in kinds]
+        self.kinds = ["overview", *kinds] if self.overview else kinds
+        self.usual = [kind for kind in (*PLOT_KINDS, *_FOR_REGRESSION) if kind in self.kinds]
+
+    def checked(self, kind: str) -> str:
+        """The kind that a user means. A column may be spelled as in its file."""
+        name = kind if kind in PLOT_KINDS else column_name(str(kind))
+        if (kind := one_of("plot", name, ["overview", *self._columns])) not in self.kinds:
+            needs = " and ".join(self._columns.get(kind, ["an accuracy, a loss, ε or σ"]))
+            raise UsageError(f"Cannot draw {kind}: no run has values of {needs}.")
+        return kind
+
+    def draw(self, kind: str, runs: pd.DataFrame, ax: Axes | None, **size: Any) -> Figure:
+        """Draws on `ax`, or on a new figure. `runs` may have other labels than the comparison."""
+        if ax and (kind == "overview" or (kind == "3d") != (ax.name == "3d")):
+            raise UsageError('overview needs a whole figure, and 3d an ax with projection="3d".')
+        shown = [self._columns[each] for each in (self.overview if kind == "overview" else [kind])]
+        drawn = runs[runs.group.isin(runs.group[pd.concat(map(self._points, shown)).index])]
+        shows_epsilon = any("ε" in label_of(column) for columns in shown for column in columns)
+        groups, notes = _named_groups(drawn, shows_epsilon)
+        notes |= {f"Nothing to draw for {name}." for name in runs.group.drop(drawn.index)}
+        panels, dots = [(columns, groups) for columns in shown], len(groups) * (len(shown[0]) == 1)
+        # With two noisy curves each, the groups are best told apart in panels of their own.
+        if apart := kind.startswith("train_val") and not ax and len(groups) <= _MOST_PANELS:
+            panels = [(shown[0], {name: rows}) for name, rows in groups.items()]
+        with figures.axes(ax, **size) if ax else figures.plot_style(size["font_size"]):
+            parent = ax or _figure_with_panels(len(panels), kind, dots, size["width"])
+            for panel, (columns, some) in zip(np.ravel(parent.axes), panels, strict=True):
+                notes.update((self._dots if dots else self._curves)(panel, columns, some, kind))
+                if apart:
+                    figures.add_title(panel, *some)
+                    panel.label_outer()
+            caption = [" ".join(sorted(notes)), *conditional_notes(drawn) * shows_epsilon]
+            styles = {n: figures.line_style(rows["style"].iloc[0]) for n, rows in groups.items()}
+            legend = figures.add_legend(parent, {} if apart or dots else styles, "\n".join(caption))
+            figures.add_title(parent, _title(drawn))
+            if isinstance(parent, Figure):
+                pixels = parent.bbox.height + legend.get_window_extent().height
+                parent.set_figheight(pixels / parent.dpi)
+        return figures.figure_of(parent)
+
+    def _points(self, columns: Columns) -> pd.DataFrame:
+        """The runs, or else the rounds, at which all these columns are finite."""
+        names = list(dict.fromkeys(["round", *columns]))
+        values = self._runs[[*columns]] if len(columns) == 1 else self._rounds[names]
+        return values[(abs(values.to_numpy(float)) < _LARGEST).all(axis=1)]
+
+    def _curves(self, ax: Any, columns: Columns, groups: Groups, kind: str) -> Iterator[str]:
+        """Yields the sentences that the caption needs."""
+        labels, layers = list(map(label_of, columns)), {columns: {}}
+        if kind.startswith("train_val"):
+            look = {"linewidth": 0.9, "alpha": 0.45} | ({} if len(groups) > 1 else {"color": "0.2"})
+            layers = {columns: _THIN | look, ("round", columns[1].replace("train", "val")): {}}
+            labels[1] = kind.removeprefix("train_val_").capitalize()
+            yield "Pale: the cohort during local training. With markers: validation."
+        for each, style in layers.items():
+            points = self._points(each)
+            for runs in groups.values():
+                yield from _draw_group(ax, points[points.index.isin(runs.index)], each, runs, style)
+        for axis, label in zip("xyz", labels, strict=False):
+            getattr(ax, f"set_{axis}label")(label, **figures.AS_TYPED)
+        ax.locator_params(axis="x", integer=columns[0] == "round", min_n_ticks=1)
+        if kind == "3d":  # the layout does not see the z label, so the box leaves room for it
+            ax.set_box_aspect((4, 4, 3), zoom=0.88)
+            ax.locator_params(nbins=5)
+
+    def _dots(self, ax: Axes, columns: Columns, groups: Groups, kind: str) -> Iterator[str]:
+        """A row for each group. Bars would need an axis from 0."""
+        for row, runs in enumerate(groups.values()):
+            seeds, style = runs[columns[0]].dropna(), figures.line_style(runs["style"].iloc[0])
+            style |= {"linestyle": "", "markersize": 6, "zorder": 3, "label": runs.group.iloc[0]}
+            ax.plot(seeds.mean(), row, **style)
+            if len(seeds) > 1:
+                ax.plot(seeds, [row] * len(seeds), "|-", color=style["color"], lw=0.6, ms=6)
+                yield "Ticks: single seeds."
+        ax.set_yticks(
+            range(len(groups)), [textwrap.fill(n, 32) for n in groups], **figures.AS_TYPED
+        )
+        ax.set_xlabel(label_of(columns[0]).replace("Test ", "Final test "), **figures.AS_TYPED)
+        ax.set(ylabel="Run", ylim=(len(groups) - 0.5, -0.5), xmargin=0.1)
+        ax.locator_params(axis="x", nbins=5)
+        if kind == "auc":
+            yield f"The mean is over ε = {self._auc_range}."
+
+
+def _draw_group(
+    ax: Axes, points: pd.DataFrame, columns: Columns, runs: pd.DataFrame, style: figures.Style
+) -> Iterator[str]:
+    # A mean over fewer and fewer seeds would jump wherever one of them stops.
+    is_shared = points.groupby("round")["round"].transform("size") == len(runs)
+    by_round = points[is_shared].groupby("round", as_index=False)
+    means, index = by_round.mean()[list(columns)].to_numpy().T, runs["style"].iloc[0]
+    style = figures.line_style(index) | style
+    if len(columns) == 3:
+        ax.plot(*means, label=runs.group.iloc[0], markevery=means.shape[1] // 7 + 1, **style)
+    elif draw_mean(
+        ax, *means, by_round.std()[columns[1]], index, label=runs.group.iloc[0], **style
+    ):
+        yield "Shaded band: ±1 standard deviation."
+    for run in points.index[~is_shared].unique():
+        is_alone = ~is_shared[[run]].to_numpy()
+        is_drawn = is_alone | np.append(is_alone[1:], False)  # to join it to the mean
+        ax.plot(*np.where(is_drawn, points.loc[[run], list(columns)].T, np.nan), **style | _THIN)
+        yield "Thin lines: single seeds, where the others have no value."
+
+
+def _named_groups(runs: pd.DataFrame, shows_epsilon: bool) -> tuple[Groups, set[str]]:
+    """The number of seeds goes in the caption, or in the names if the groups differ in it."""
+    groups, sizes = {}, set(runs.group.value_counts())
+    for name, rows in runs.groupby("group", sort=False):
+        seeds = f" ({len(rows)} seeds)" if len(rows) > 1 and len(sizes) > 1 else ""
+        groups[name + seeds + (MARK if shows_epsilon and rows.conditions.count() else "")] = rows
+    count = "the" if len(sizes) > 1 else max(sizes)
+    return groups, set() if count == 1 else {f"Mean of {count} seeds."}
+
+
+def _figure_with_panels(panels: int, kind: str, dots: int, width: float | None) -> Figure:
+    figure = figures.new_figure(width)
+    width, line = figure.get_figwidth(), matplotlib.rcParams["font.size"] / 72
+    columns = min(panels, max(1, int(width / (15 * line))), 2 if panels == 4 else 3)
+    rows, is_shared = math.ceil(panels / columns), kind.startswith("train_val")
+    options = {"subplot_kw": {"projection": "3d" if kind == "3d" else None}, "squeeze": False}
+    grid = figure.subplots(rows, columns, sharex=is_shared, sharey=is_shared, **options)
+    for spare in grid.flat[panels:]:
+        spare.remove()
+    height = max(width / columns * (0.5 if columns == 1 else 0.68), 15 * line)
+    height = (2.4 * dots + 3) * line if dots else 0.75 * width if kind == "3d" else height
+    figure.set_figheight(rows * height + 3 * line)
     return figure
 
 
-def _place_equal_panels(
-    figure: Figure, caption: Artist, line: float, columns: int, panel_height: float
-) -> None:
-    """Measures one panel for all. The automatic layout's cost grows faster than their number."""
-    width, height = figure.get_size_inches()
-    first, pad = figure.axes[0], 0.5 * line
-    left = (first.bbox.x0 - first.yaxis.get_tightbbox().x0) / figure.dpi + line  # type: ignore[union-attr]
-    titles = 1.2 * line * max(ax.get_title().count("\n") + 1 for ax in figure.axes) + 2 * pad
-    heading = 1.2 * line * len(figure.get_suptitle().splitlines()) + pad
-    below = caption.get_window_extent().height / figure.dpi + 2 * pad
-    labels = 3.5 * line  # of the x axis, which a panel above a gap in the last row has too
-    figure.set_layout_engine(None)
-    figure.subplots_adjust(
-        left=left / width,
-        right=1 - 2 * pad / width,
-        bottom=(below + labels) / height,
-        top=1 - (heading + titles) / height,
-        wspace=2 * line * columns / width,
-        hspace=titles / max(panel_height - titles, line),
-    )
-    caption.set(y=pad / height)
-    if title := figure.get_suptitle():
-        figure.suptitle(title, y=1 - pad / height, **AS_TYPED)
-
-
-def _use_one_scale(axes: Sequence[Axes], columns: int) -> None:
-    """Does what sharex and sharey would, whose cost grows with the square of the panels."""
-    x_limits, y_limits = [ax.get_xlim() for ax in axes], [ax.get_ylim() for ax in axes]
-    xlim, ylim = (np.min(x_limits), np.max(x_limits)), (np.min(y_limits), np.max(y_limits))
-    for index, ax in enumerate(axes):
-        ax.set(xlim=xlim, ylim=ylim)
-        if index % columns:
-            ax.set_ylabel("")
-            ax.tick_params(labelleft=False)
-        if index + columns < len(axes):
-            ax.set_xlabel("")
-            ax.tick_params(labelbottom=False)
-
-
-def _draw_on_users_axes(ax: Axes, plot: Plot, groups: Sequence[Group]) -> None:
-    drawn = list(filter(plot.can_draw, groups))
-    shows_epsilon = show_epsilon([plot])
-    caption = _caption(plot.draw(ax, drawn), groups, drawn, shows_epsilon)
-    drawing.add_legend(ax, _legend_entries(drawn, shows_epsilon), caption)
-    if not ax.get_title():
-        ax.set_title(wrap(_data_title(drawn), ax.bbox.width / ax.figure.dpi), **AS_TYPED)
-
-
-def _legend_entries(groups: Sequence[Group], shows_epsilon: bool) -> dict[str, drawing.Style]:
-    return {group.marked_label(shows_epsilon): line_style(group.index) for group in groups}
-
-
-def _caption(
-    notes: set[str], groups: Sequence[Group], drawn: Sequence[Group], shows_epsilon: bool
-) -> str:
-    sentences = sorted(notes)
-    if absent := [group.name for group in groups if group not in drawn]:
-        sentences.append(f"Nothing to draw for {', '.join(absent)}.")
-    conditional = summary.conditional_notes(logs_of(drawn)) if shows_epsilon else []
-    return "\n".join([" ".join(sentences), *conditional]).strip()
-
-
-def _data_title(groups: Sequence[Group]) -> str:
-    logs = logs_of(groups)
-    names, clients = summary.recorded(logs, "data"), summary.recorded(logs, "clients")
-    if not names:
-        return ""
-    if not all(log.record.get("data") for log in logs):
-        return f"Data: {', '.join(names)} (not recorded for every run)"
-    population = f", {clients[0]:,} training clients" if len(clients) == 1 else ""
-    return f"Data: {', '.join(names)}{population}"
+def _title(runs: pd.DataFrame) -> str:
+    names, clients = runs.data.unique(), runs.clients.unique()
+    population = f", {clients[0]:,} training clients" if len(clients) == 1 and clients[0] else ""
+    listed = ", ".join(name or "not recorded" for name in names)
+    return f"Data: {listed}{population}" if any(names) else ""

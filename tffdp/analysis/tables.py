@@ -1,83 +1,101 @@
 """Writes DataFrames as text, Markdown, LaTeX, HTML and CSV. Users' text stays text in each.
 
 Except in CSV, a cell is shown as `str` gives it and a missing one as a dash, so format the numbers
-first: with `format_number`, `format_mean` or, for any ε, `format_epsilon`. Notes follow the tables.
+first: with `format_mean` or, for any ε, `format_epsilon`. Notes follow the tables.
 """
 
 import html
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import pandas as pd
 
-MISSING = "-"
+from tffdp.analysis.headings import label_of
 
-_NUMBER = r"[-+]?(?:\d[\d,.e+-]*|inf|∞)\*?(?: ± \S+)?"
-_LATEX_CHARACTERS = {
-    **{character: f"\\{character}" for character in "&%$#_{}"},
-    # After a row's closing \\, LaTeX would read [ or * as an argument.
-    **{character: f"{{{character}}}" for character in "[]*"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "±": r"$\pm$",
-    "ε": r"$\varepsilon$",
-    "δ": r"$\delta$",
-    "σ": r"$\sigma$",
-    "α": r"$\alpha$",
-    "²": r"$^2$",
-    "∞": r"$\infty$",
-}
+_NUMBER = r"-|[-+]?(?:\d[\d,.e+-]*|inf|∞)\*?(?: ± \S+)?"
+_LATEX = {character: f"\\{character}" for character in "&%$#_{}"}
+_LATEX |= {character: f"{{{character}}}" for character in "[]*"}  # or \\ takes them for arguments
+_LATEX |= {"\\": r"$\backslash$", "~": r"\~{}", "^": r"\^{}", "<": "$<$", ">": "$>$", "|": "$|$"}
+_LATEX |= {"ε": r"$\varepsilon$", "δ": r"$\delta$", "σ": r"$\sigma$", "α": r"$\alpha$"}
+_LATEX |= {"±": r"$\pm$", "²": "$^2$", "∞": r"$\infty$"}
+# In this type, 110 characters fill an A4 page between margins of 2.5 cm.
+_SMALL_TYPE = r"\fontsize{8}{10}\selectfont\setlength{\tabcolsep}{3pt}\noindent"
+_IN_PRINT = {"epsilon": "ε", "delta": "δ", "acc_per_epsilon": "Acc./ε"}
 
 
-def format_number(value: float, decimals: int = 4) -> str:
-    return MISSING if pd.isna(value) else f"{value:.{decimals}f}"
+class Printable:
+    """A result that shows as tables with notes: in a terminal, a notebook, Markdown and LaTeX."""
+
+    def _printed(self) -> tuple[list[pd.DataFrame], list[str], list[str]]:
+        """Tables of text, notes that any reader needs, and remarks for the author alone."""
+        raise NotImplementedError
+
+    def to_markdown(self) -> str:
+        tables, notes, remarks = self._printed()
+        return as_markdown(*tables, notes=notes + remarks)
+
+    def to_latex(self) -> str:
+        """Booktabs tabulars, with the notes typeset under them and the remarks as comments."""
+        tables, notes, remarks = self._printed()
+        blocks = [rf"% {_line(remark)}" for remark in [r"Needs \usepackage{booktabs}.", *remarks]]
+        for part in fitted([table.rename(columns=_heading_in_print) for table in tables], 110):
+            columns = "".join(side[0] for side in _alignments(part))
+            cells = _cells(part, _escape_latex).replace("inf", _LATEX["∞"])
+            tabular = cells.to_latex(index=False, column_format=columns)
+            blocks.append(f"{{{_SMALL_TYPE}\n{tabular}\\par\\medskip}}")
+        blocks += [rf"{{\footnotesize {_escape_latex(note)}\par}}" for note in notes]
+        return "\n".join(blocks) + "\n"
+
+    def __repr__(self) -> str:
+        tables, notes, remarks = self._printed()
+        return as_text(*tables, notes=notes + remarks)
+
+    def _repr_html_(self) -> str:
+        tables, notes, remarks = self._printed()
+        return as_html(*tables, notes=notes + remarks)
 
 
-def format_mean(mean: float, spread: float, decimals: int = 4) -> str:
-    """Gives "mean ± spread", or the mean alone if the spread is NaN, as it is for one seed."""
-    if pd.isna(mean) or pd.isna(spread):
-        return format_number(mean, decimals)
-    return f"{format_number(mean, decimals)} ± {format_number(spread, decimals)}"
+def format_mean(mean: float, std: float = math.nan, decimals: int = 4) -> str:
+    """Gives "mean ± std", or the mean alone if `std` is NaN, as it is for one seed."""
+    return " ± ".join(f"{each:.{decimals}f}" for each in (mean, std) if pd.notna(each)) or "-"
 
 
-def format_score(column: str, mean: float, spread: float = math.nan) -> str:
+def format_score(column: str, mean: float, std: float = math.nan) -> str:
     """Like `format_mean`, but an error is in its target's units, and may need an exponent."""
+    if column == "rounds":
+        return format_mean(mean, std, 1) if std > 0 else f"{mean:.0f}"
     is_share = column.endswith(("acc", "auc", "f1", "acc_per_epsilon"))
     if is_share or not (0 < abs(mean) < 0.01 or 1e5 <= abs(mean) < math.inf):
-        return format_mean(mean, spread)
-    return f"{mean:.3e}" if pd.isna(spread) else f"{mean:.3e} ± {spread:.1e}"
+        return format_mean(mean, std)
+    return f"{mean:.3e}" if pd.isna(std) else f"{mean:.3e} ± {std:.1e}"
+
+
+def fitted(tables: Sequence[pd.DataFrame], characters: int = 120) -> Iterator[pd.DataFrame]:
+    """Continues each table that is too wide in further ones, which repeat its first column."""
+    for table in tables:
+        widths = [2 + max(map(len, [name, *cells])) for name, cells in _cells(table).items()]
+        places = [0]
+        for place in range(1, len(widths)):
+            if len(places) > 1 and sum(widths[each] for each in [*places, place]) > characters:
+                yield table.iloc[:, places]
+                places = [0]
+            places.append(place)
+        yield table.iloc[:, places]
 
 
 def as_text(*tables: pd.DataFrame, notes: Sequence[str] = ()) -> str:
-    """For a terminal."""
     blocks = []
-    for table in tables:
+    for part in fitted(tables):
         # The headings go in as a row, since tabulate widens each column that has a real one.
-        cells = _cells(table)
-        rows = pd.DataFrame([cells.columns, *cells.to_numpy()])
-        blocks.append(_tabulated(rows, _alignments(table), tablefmt="plain", headers=()))
+        rows = _cells(pd.DataFrame([part.columns, *part.to_numpy(object)]))
+        blocks.append(_tabulated(rows, _alignments(part), tablefmt="plain", headers=()))
     return "\n\n".join([*blocks, "\n".join(notes)]).rstrip()
 
 
 def as_markdown(*tables: pd.DataFrame, notes: Sequence[str] = ()) -> str:
     blocks = [_tabulated(_cells(table, escape_markdown), _alignments(table)) for table in tables]
     return "\n\n".join([*blocks, *map(escape_markdown, notes)]) + "\n"
-
-
-def as_latex(*tables: pd.DataFrame, notes: Sequence[str] = (), comments: Sequence[str] = ()) -> str:
-    """Booktabs tabulars. The notes are typeset under them, and the comments are not."""
-    blocks = []
-    for table in tables:
-        columns = "".join(side[0] for side in _alignments(table))
-        blocks.append(_cells(table, _escape_latex).to_latex(index=False, column_format=columns))
-    blocks += [f"{{\\footnotesize {_escape_latex(note)}\\par}}\n" for note in notes]
-    comments = [r"Needs \usepackage{booktabs}.", *comments]
-    return "".join(f"% {_one_line(comment)}\n" for comment in comments) + "\n".join(blocks)
 
 
 def as_html(*tables: pd.DataFrame, notes: Sequence[str] = ()) -> str:
@@ -89,48 +107,45 @@ def as_html(*tables: pd.DataFrame, notes: Sequence[str] = ()) -> str:
 
 def as_csv(table: pd.DataFrame) -> str:
     """Numbers keep every digit, so that no ε is rounded down."""
-    safe = table.copy()
-    for column in table.select_dtypes(exclude="number"):
-        safe[column] = table[column].map(_not_a_formula)
-    return safe.rename(columns=_not_a_formula).to_csv(
-        index=False,
-        lineterminator="\n",
-        float_format=lambda number: repr(float(number)).removesuffix(".0"),
-    )
+
+    def text(cell: object) -> object:
+        if isinstance(cell, float) and not math.isnan(cell):
+            return repr(float(cell)).removesuffix(".0")
+        # An apostrophe keeps a spreadsheet from running a cell as a formula.
+        return re.sub(r"^(?=\s*[-=+@])", "'", cell) if isinstance(cell, str) else cell
+
+    header, *rows = [list(map(text, row)) for row in [table.columns, *table.to_numpy(object)]]
+    return pd.DataFrame(rows, None, header, object).to_csv(index=False, lineterminator="\n")
 
 
 def escape_markdown(text: str) -> str:
     # An underscore inside a word starts no emphasis, so val_acc is left readable.
-    special = r"[\\`*\[\]<>|$~&]|(?<![^\W_])_|_(?![^\W_])"
-    return re.sub(special, r"\\\g<0>", _one_line(text))
+    return re.sub(r"[\\`*\[\]<>|$~&]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _line(text))
 
 
 def _escape_latex(text: str) -> str:
-    return "".join(_LATEX_CHARACTERS.get(character, character) for character in _one_line(text))
+    return _line(text).translate(str.maketrans(_LATEX))
 
 
-def _one_line(text: str) -> str:
+def _heading_in_print(column: str) -> str:
+    """Gives "Val. acc." for "val_acc"."""
+    label = (_IN_PRINT.get(column) or label_of(column)).replace("_", " ")
+    label = re.sub(r"\bacc\b(?!\.)|accuracy", "acc.", label).replace("Validation", "Val.")
+    return label.capitalize() if label[0].isascii() and label.islower() else label
+
+
+def _line(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
-def _not_a_formula(cell: object) -> object:
-    """A leading apostrophe keeps a spreadsheet from running the cell."""
-    if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")):
-        return f"'{cell}"
-    return cell
-
-
-def _cells(table: pd.DataFrame, escape: Callable[[str], str] = _one_line) -> pd.DataFrame:
-    def text(cell: object) -> str:
-        return MISSING if pd.isna(cell) is True else escape(str(cell))
-
-    return table.astype(object).map(text).rename(columns=text)
+def _cells(table: pd.DataFrame, escape: Callable[[str], str] = _line) -> pd.DataFrame:
+    cells = table.astype(object).map(lambda c: "-" if pd.isna(c) is True else escape(str(c)))
+    return cells.rename(columns=lambda name: escape(str(name)))
 
 
 def _alignments(table: pd.DataFrame) -> list[str]:
-    """Right for a column of numbers, and left for any other."""
-    is_number = _cells(table).map(lambda cell: cell == MISSING or bool(re.fullmatch(_NUMBER, cell)))
-    return ["right" if numeric else "left" for numeric in is_number.all()]
+    is_number = _cells(table).map(lambda cell: bool(re.fullmatch(_NUMBER, cell))).all()
+    return ["right" if each else "left" for each in is_number]
 
 
 def _tabulated(cells: pd.DataFrame, alignments: list[str], **layout: object) -> str:

@@ -77,10 +77,8 @@ def _show_page(folder: Path) -> None:
     import streamlit as st
 
     from tffdp.tools.app import training, views
-    from tffdp.tools.reports.content import STYLE
 
     st.set_page_config(page_title="tffdp", layout="wide")
-    st.html(STYLE)
     pages = [
         st.Page(lambda: views.show_runs(folder), title="Runs", url_path="runs"),
         st.Page(views.show_budget, title="Budget", url_path="budget"),

@@ -10,144 +10,96 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import IO
 
 import streamlit as st
 
 from tffdp import SCHEDULES
 from tffdp.analysis import Comparison
-from tffdp.analysis.logs import list_runs
-from tffdp.errors import UsageError, whole_number
-from tffdp.privacy.display import conditional_note, format_epsilon
-from tffdp.runs.run import RECORD, Run, load_run
+from tffdp.analysis.finding import read_runs
+from tffdp.errors import UsageError
+from tffdp.runs.run import RECORD, load_run
 from tffdp.tools.app import views
-from tffdp.tools.reports import content
 from tffdp.training.recipes import RECIPES
 
-_SMALL_DATA = ("digits", "breast-cancer")  # these need no download
-_POLLING_SECONDS = 1.5
-
-
-class _Training:
-    """A `tffdp train` that ends with the app, if not before."""
-
-    def __init__(self, out: Path, rounds: int, flags: dict[str, object]) -> None:
-        self.out, self.rounds = out, rounds
-        self.command = ["tffdp", "train", *(f"--{k}={v}" for k, v in flags.items()), f"--out={out}"]
-        self.was_stopped = False
-        self.drawn: tuple[int, bytes] | None = None  # the last round that was plotted, and its plot
-        self._messages = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as this object)
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", *self.command, "--no-progress"],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=self._messages,
-        )
-        atexit.register(self.stop)
-
-    @property
-    def is_running(self) -> bool:
-        return self.process.poll() is None
-
-    def stop(self) -> None:
-        self.was_stopped = True
-        self.process.kill()  # the run resumes from its last checkpoint
-        self.process.wait()
-
-    def messages(self) -> str:
-        self._messages.seek(0)
-        return self._messages.read().decode(errors="replace")
-
-
-_started: list[_Training] = []  # shared by all browser tabs, so that a reload loses nothing
+# The latest process, its folder and what it printed. All browser tabs share it.
+_latest: list[tuple[subprocess.Popen, Path, IO[bytes]]] = []
 
 
 def show_training(folder: Path) -> None:
     controls, watch = st.columns([2, 3], gap="large")
-    is_busy = bool(_started) and _started[-1].is_running
     with controls.form("train"):
-        names = (f"run{number}" for number in itertools.count(1))
-        fresh = next(name for name in names if not os.path.lexists(folder / name))
+        fresh = next(f"run{n}" for n in itertools.count(1) if not (folder / f"run{n}").exists())
         name = st.text_input("Name", placeholder=fresh, max_chars=60).strip() or fresh
-        flags: dict[str, object] = {
-            "data": st.selectbox("Data", _SMALL_DATA),
-            "recipe": st.radio("Recipe", [*RECIPES], [*RECIPES].index("best"), horizontal=True),
-            "epsilon": views.number_field("Budget, ε", "epsilon to train", 3.0, step=0.5),
-            "rounds": (rounds := int(views.number_field("Rounds", "rounds to train", 40))),
+        flags = {
+            "data": st.selectbox("Data", ["digits", "breast-cancer"]),  # these need no download
+            "recipe": st.radio("Recipe", sorted(RECIPES), horizontal=True),
+            "epsilon": views.number("Budget, ε", 3.0, key="epsilon to train"),
+            "rounds": views.number("Rounds", 40, key="rounds to train"),
             "schedule": st.selectbox("Schedule", SCHEDULES),
         }
-        is_submitted = st.form_submit_button("Start", type="primary", disabled=is_busy)
+        is_submitted = st.form_submit_button("Start", type="primary")
     with watch:
-        if is_submitted and not is_busy:
-            with views.showing_errors():
-                _check_name(folder, name)
-                _started.append(_Training(folder / name, whole_number("Rounds", rounds), flags))
-                st.rerun()
-        elif _started:
-            every = _POLLING_SECONDS if is_busy else None
-            st.fragment(_follow, run_every=every)(_started[-1], is_busy)
-        if not is_busy:
+        with views.showing_errors():
             _offer_to_resume(folder)
+            if is_submitted and not re.fullmatch(r"\w[\w .=+-]*", name):
+                raise UsageError(
+                    "A name starts with a letter or digit, and may hold spaces and .=+-"
+                )
+            if is_submitted and os.path.lexists(folder / name):
+                raise UsageError(
+                    f"{name} is taken. Choose another name, or resume it if unfinished."
+                )
+            if is_submitted:
+                _start(folder / name, **flags)
+        if _latest:
+            st.fragment(_follow, run_every=2 if _is_busy() else None)(_is_busy())
 
 
-def _check_name(folder: Path, name: str) -> None:
-    if not re.fullmatch(r"\w[\w .=+-]*", name):
-        raise UsageError("A name starts with a letter or digit, and may hold spaces and .=+-_")
-    if os.path.lexists(folder / name):
-        raise UsageError(f"The name {name} is taken. Choose another, or leave the name empty.")
+def _is_busy() -> bool:
+    return any(process.poll() is None for process, _, _ in _latest)
+
+
+def _start(out: Path, **flags: object) -> None:
+    if _is_busy():
+        raise UsageError("Another run is training. Wait for it, or stop it.")
+    arguments = [f"--{name}={value}" for name, value in (flags | {"out": out}).items()]
+    command = [sys.executable, "-P", "-m", "tffdp", "train", *arguments, "--no-progress"]
+    output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (it is read after the process ends)
+    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+    atexit.register(process.kill)  # the run resumes from its last checkpoint
+    _latest[:] = [(process, out, output)]
+    st.rerun()
 
 
 def _offer_to_resume(folder: Path) -> None:
-    unfinished: dict[str, Run] = {}
     for file in sorted(folder.rglob(RECORD)):
-        name = file.parent.relative_to(folder)
-        with contextlib.suppress(UsageError):  # the view of runs names a damaged one
+        try:
             run = load_run(file.parent)
-            if not run.record["stop_reason"] and not any(part[0] == "." for part in name.parts):
-                unfinished[name.as_posix()] = run
-    if unfinished:
-        st.subheader("Unfinished runs", anchor=False)
-    for label, run in unfinished.items():
-        record = run.record
-        rounds = record.get("stop_after") or record["plan"].get("rounds") or 1
-        note = f". {conditional_note(run.conditions)}" if run.conditions else ""
-        row = st.container(horizontal=True, vertical_alignment="center", border=True)
-        row.text(
-            f"{label}: {record['data']}, recipe {record.get('recipe')}, {rounds} rounds, "
-            f"ε = {format_epsilon(run.epsilon)}{note}",
-            width="stretch",
-        )
-        if row.button("Resume", key=f"resume {label}"):
-            _started.append(_Training(run.path, rounds, {"like": run.path}))
-            st.rerun()
+        except UsageError:
+            continue  # the view of runs names a damaged one
+        if not run.record["stop_reason"] and not (_is_busy() and _latest[0][1] == run.path):
+            row = st.container(horizontal=True, vertical_alignment="center", border=True)
+            row.text(repr(run), width="stretch")
+            if row.button("Resume", key=str(file)):
+                _start(run.path, like=run.path)
 
 
-def _follow(training: _Training, was_running: bool) -> None:
-    if was_running and not training.is_running:
-        st.rerun()  # the whole page, which frees the form and ends the polling
-    st.code(shlex.join(training.command), language=None, wrap_lines=True)
-    if was_running:
-        if st.button("Stop"):
-            training.stop()
-            st.rerun()
-    elif training.process.returncode == 0:
-        st.success("Finished.")
-    elif training.was_stopped:
-        st.info("Stopped.")
-    else:
-        views.show_error(training.messages())
-        return
-
-    found = list_runs(training.out)  # the log may be missing, empty or half written just now
-    logs = found.logs[:1]
-    done = int(logs[0].metrics.index[-1]) if logs else 0
-    st.progress(min(done / training.rounds, 1.0), f"Round {done} of {training.rounds}")
-    if logs and was_running:  # one panel is quick enough to draw at each poll
-        kind = "train_val_accuracy" if logs[0].metrics.train_acc.notna().any() else "overview"
-        if not training.drawn or training.drawn[0] != done:
-            training.drawn = done, views.picture(lambda: Comparison(found).plot(kind))
-        st.image(training.drawn[1])
-    elif logs:
-        views.show_plot(Comparison(found).plot, "overview")
-    if logs and logs[0].finished:
-        views.show_results(logs)
-        views.show_blocks(content.statements(logs))
+def _follow(was_running: bool) -> None:
+    [(process, out, output)] = _latest
+    st.code(shlex.join(process.args[3:-1]), language=None, wrap_lines=True)  # type: ignore[index]
+    if was_running and st.button("Stop"):
+        process.kill()
+        process.wait()
+    if was_running and not _is_busy():
+        st.rerun()  # the whole page, which ends the polling
+    if not was_running:  # what the command printed holds its warnings, and why the run ended
+        output.seek(0)
+        st.text(output.read().decode(errors="replace") if process.returncode >= 0 else "Stopped.")
+    with contextlib.suppress(UsageError):  # the log may be missing or empty just now
+        comparison = Comparison(*read_runs([out]))
+        if was_running:  # one panel is quick enough to draw at each poll
+            st.text(f"Round {comparison.table.rounds[0]} of {load_run(out).plan.rounds}")
+            views.show_plot(lambda: comparison.plot("train_val_accuracy"), "accuracy")
+        else:
+            views.show_comparison(comparison)

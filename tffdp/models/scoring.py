@@ -54,10 +54,12 @@ def score(
     has_more = data.task == "regression" or (data.task == "classification" and not data.is_image)
     found = by_label(network, weights, clients, with_predictions=has_more)
     labels, objective = found["label"], network.objective
-    averaged = [name for name in ("acc", "mae", "loss") if name in found]
-    scores = {name: found[name].mean(dtype=float) if len(labels) else math.nan for name in averaged}
+    if not len(labels):  # all padding
+        return {"acc": math.nan, "loss": math.nan}
+    scores = {"acc": found["acc"].mean()} if objective.task.has_classes else {}
     if has_more:
         scores |= objective.task.more_scores(found["predictions"], labels, len(data.classes))
+    scores["loss"] = found["loss"].mean(dtype=float)
     scores |= {metric.name: metric.take_result() for metric in objective.metrics}
     return {name: float(value) for name, value in scores.items()}
 

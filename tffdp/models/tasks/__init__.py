@@ -112,8 +112,9 @@ class Regression:
         return {"mae": abs(predictions.astype(float) - labels)}
 
     def more_scores(self, values: Array, labels: Array, classes: int) -> dict[str, float]:
-        square, spread = np.mean((values.astype(float) - labels) ** 2), np.var(labels, dtype=float)
-        return {"rmse": math.sqrt(square), "r2": 1 - square / spread if spread else math.nan}
+        errors, variance = values.astype(float) - labels, np.var(labels, dtype=float)
+        r2 = 1 - np.mean(errors**2) / variance if variance else math.nan
+        return {"rmse": math.sqrt(np.mean(errors**2)), "mae": np.mean(abs(errors)), "r2": r2}
 
 
 Task = Classification | Regression

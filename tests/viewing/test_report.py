@@ -14,7 +14,7 @@ def text_of(pdf):
     text = ""
     for page in pypdfium2.PdfDocument(pdf):
         words = page.get_textpage()
-        assert max(words.get_rect(i)[2] for i in range(words.count_rects())) < page.get_width() - 40
+        assert all(words.get_rect(i)[2] < page.get_width() - 40 for i in range(words.count_rects()))
         text += words.get_text_range()
     return "".join(text.split())
 

@@ -1,75 +1,83 @@
-"""Finds a data set's files, and says why one cannot be read."""
+"""Opens data files, and says why one cannot be read."""
 
+import bz2
 import contextlib
+import gzip
+import lzma
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from tffdp.data.spreadsheet import inner_path
 from tffdp.errors import UsageError
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".dat")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 PARQUET_SUFFIXES = (".parquet", ".pq")
+TABLES = (*TEXT_SUFFIXES, *WORKBOOK_SUFFIXES, *PARQUET_SUFFIXES)
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zip": None}
+_LITTER = ("Thumbs.db", "desktop.ini", "__MACOSX", "_SUCCESS")
 
-_MAX_BYTES = 2_000_000_000
+
+def check_limit(name: object, what: str, count: int, most: int) -> None:
+    if count > most:
+        raise UsageError(f"{name} has {count:,} {what}, and the limit is {most:,}.")
 
 
-def matching(folder: Path, pattern: str) -> list[Path]:
-    """A sorted `glob` that does not take an unreadable folder for an empty one."""
-    with accessing(folder):
-        paths = folder.iterdir() if folder.is_dir() else ()
-        return sorted(path for path in paths if path.match(pattern))
+@contextlib.contextmanager
+def reading(path: Path, kind: str, most_bytes: int = 2_000_000_000) -> Iterator[None]:
+    """Turns the many ways in which a file fails into one message."""
+    try:
+        check_limit(path, "bytes", path.stat().st_size, most_bytes)
+        yield
+    except UsageError:
+        raise
+    except Exception as error:  # zipfile and NumPy alone raise a dozen types on bad bytes
+        if isinstance(error, OSError) and error.strerror:
+            raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+        if isinstance(error, MemoryError):
+            raise UsageError(f"{path} needs more memory than there is, or is damaged.") from None
+        raise UsageError(f"{path} is damaged, cut short or not {kind} ({error}).") from None
 
 
 def visible_in(folder: Path) -> list[Path]:
-    """Without hidden files, editors' lock files, and what Windows and macOS leave behind."""
-    litter = ("Thumbs.db", "desktop.ini", "__MACOSX")
-    return [path for path in matching(folder, "[!.~]*") if path.name not in litter]
+    """Without hidden files, editors' lock files, and what other programs leave behind."""
+    try:
+        paths = sorted(folder.iterdir()) if folder.is_dir() else []
+    except OSError as error:
+        raise UsageError(f"Cannot read {folder}: {error.strerror}.") from None
+    return [path for path in paths if path.name[0] not in ".~" and path.name not in _LITTER]
 
 
-def table_suffix(path: Path) -> str | None:
-    """Such as ".csv", also for a.CSV.gz. None if the file is not a table."""
-    suffix = inner_path(path).suffix.lower()
-    if suffix in TEXT_SUFFIXES or path.suffix.lower() in (*WORKBOOK_SUFFIXES, *PARQUET_SUFFIXES):
-        return suffix
-    return None
+def inner_path(path: Path) -> Path:
+    """A compressed file's path without that suffix: a.csv for a.csv.gz."""
+    return path.with_suffix("") if path.suffix.lower() in _OPENERS else path
+
+
+def suffix_of(path: Path) -> str:
+    """Such as ".csv", also for a.CSV.gz."""
+    return inner_path(path).suffix.lower()
+
+
+def unpacking(path: Path) -> Any:
+    """Opens a file for its bytes, which may be compressed."""
+    if opener := _OPENERS.get(path.suffix.lower(), open):
+        return opener(path, "rb")
+    with zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if not name.startswith("__MACOSX/")]
+        if len(names) != 1:
+            raise UsageError(f"{path.name} holds {len(names):,} files, not one. Unpack it.")
+        return archive.open(names[0])
 
 
 def tables_in(folder: Path) -> list[Path]:
     """A .txt is taken for a note, unless there are several and nothing else."""
-    suffixes = {path: table_suffix(path) for path in visible_in(folder)}
-    tables = [path for path in suffixes if suffixes[path] not in (None, ".txt")]
-    notes = [path for path in suffixes if suffixes[path] == ".txt"]
-    only_text = len(notes) == len(suffixes) > 1
-    return notes if only_text else tables
+    paths = visible_in(folder)
+    if len(paths) > 1 and all(suffix_of(path) == ".txt" for path in paths):
+        return paths
+    return [path for path in paths if suffix_of(path) in {*TABLES} - {".txt"}]
 
 
-def check_bytes(path: Path, count: int, most: int = _MAX_BYTES) -> None:
-    if count > most:
-        raise UsageError(f"{path} holds {count:,} bytes, and the limit is {most:,}.")
-
-
-@contextlib.contextmanager
-def accessing(path: Path) -> Iterator[None]:
-    """Reports what the system refuses: a missing file, a permission, a full disk, more memory."""
-    try:
-        yield
-    except MemoryError:
-        raise UsageError(f"{path} needs more memory than there is, or is damaged.") from None
-    except OSError as error:
-        raise UsageError(f"Cannot load {path}: {error.strerror}.") from None
-
-
-@contextlib.contextmanager
-def reading(path: Path, kind: str, most_bytes: int = _MAX_BYTES) -> Iterator[None]:
-    """Turns the many ways in which a damaged file fails into one message."""
-    with accessing(path):
-        check_bytes(path, path.stat().st_size, most_bytes)
-        try:
-            yield
-        except Exception as error:  # zipfile and NumPy alone raise a dozen types on bad bytes
-            if isinstance(error, UsageError | MemoryError) or getattr(error, "errno", None):
-                raise
-            raise UsageError(
-                f"{path} is damaged, cut short or not {kind} ({error}). Delete or replace it."
-            ) from None
+def is_partitioned(folder: Path) -> bool:
+    """Whether it is one Parquet table, as `partition_cols` writes it in folders such as site=a."""
+    return any(suffix_of(path) in PARQUET_SUFFIXES for path in folder.glob("*=*/**/*"))

@@ -1,68 +1,62 @@
 """Partitions of examples among simulated clients. None leaves a client empty."""
 
-import dataclasses
+from typing import NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 
-from tffdp.errors import UsageError, one_of, real_number, whole_number
+from tffdp.errors import UsageError, one_of
 
-_EXAMPLES = {"iid": "", "dirichlet": ":0.5", "shards": ":2", "similarity": ":0.1"}
+_FORMS = "iid, dirichlet:A with A above 0, shards:S with a whole S, or similarity:G from 0 to 1"
 
 
-@dataclasses.dataclass(frozen=True)
-class Partition:
+class Partition(NamedTuple):
     kind: str
-    parameter: float = 0
+    parameter: float = 1
 
     def __str__(self) -> str:
         return self.kind if self.kind == "iid" else f"{self.kind}:{self.parameter:g}"
 
     @property
     def uses_labels(self) -> bool:
-        return self.kind != "iid" and self != Partition("similarity", 1)
+        return self.kind != "iid" and self != ("similarity", 1)
 
-    def gives_exactly(self, each: int) -> bool:
-        """Whether every client gets `each` examples, if there are just that many for all."""
-        return each % self.parameter == 0 if self.kind == "shards" else self.kind != "dirichlet"
+    @property
+    def shards(self) -> int:
+        """How many pieces a client's examples come in."""
+        return int(self.parameter) if self.kind == "shards" else 1
 
-    def assign(self, labels: np.ndarray, clients: int, rng: np.random.Generator) -> np.ndarray:
+    def assign(self, labels: np.ndarray, clients: int, rng: Generator) -> np.ndarray:
         """Each example's client."""
-        needed = clients * (int(self.parameter) if self.kind == "shards" else 1)
-        if needed > len(labels):
-            raise UsageError(
-                f"{clients:,} clients need at least {needed:,} training examples with the "
-                f"partition {self}, and there are {len(labels):,}. Ask for fewer clients."
-            )
+        count, pieces = len(labels), clients * self.shards
+        if pieces > count:
+            raise UsageError(f"{count:,} examples are too few for {self}. Ask for fewer clients.")
         if self.kind == "dirichlet":
             return _dirichlet(labels, clients, self.parameter, rng)
-        if self.kind == "shards":
-            return _shards(labels, clients, int(self.parameter), rng)
-        return _similarity(labels, clients, 1 if self.kind == "iid" else self.parameter, rng)
+        # The examples are put in an order and cut into equal pieces. Shards are sorted by label.
+        # Otherwise evenly spaced places, a share G of all, keep their random example.
+        holders = rng.permutation(pieces) % clients if self.kind == "shards" else np.arange(pieces)
+        share = 0 if self.kind == "shards" else self.parameter
+        is_sorted = np.diff(np.floor(np.arange(count + 1) * share)) == 0
+        rows = rng.permutation(count)
+        rows[is_sorted] = rows[is_sorted][np.argsort(labels[rows[is_sorted]], kind="stable")]
+        return holders[np.argsort(rows) * pieces // count]
 
 
-def parse(text: str) -> Partition:
+def parse(text: object) -> Partition:
     name, _, parameter = str(text).partition(":")
-    kind = one_of("partition", name, _EXAMPLES)
-    if kind == "iid" and not parameter:
-        return Partition(kind)
+    kind = one_of("partition", name, ("iid", "dirichlet", "shards", "similarity"))
     try:
-        number = float(parameter)
+        number = float(parameter or "nan")
     except ValueError:
-        number = None
-    if number is None or kind == "iid":
-        raise UsageError(f"Write the partition like {kind}{_EXAMPLES[kind]}, not {text!r}.")
-    if kind == "dirichlet":
-        return Partition(kind, real_number("A in dirichlet:A", number, below=1e12))
-    if kind == "shards":
-        return Partition(kind, whole_number("S in shards:S", number))
-    if not 0 <= number <= 1:
-        raise UsageError(f"G in similarity:G must be from 0 to 1, not {number:g}.")
-    return Partition(kind, number)
+        number = np.nan
+    fits = {"iid": not parameter, "dirichlet": 0 < number < 1e12, "similarity": 0 <= number <= 1}
+    if not fits.get(kind, number >= 1 and number % 1 == 0):
+        raise UsageError(f"The partition must be {_FORMS}, not {text!r}.")
+    return Partition(kind, 1 if kind == "iid" else number)
 
 
-def _dirichlet(
-    labels: np.ndarray, clients: int, alpha: float, rng: np.random.Generator
-) -> np.ndarray:
+def _dirichlet(labels: np.ndarray, clients: int, alpha: float, rng: Generator) -> np.ndarray:
     """Shares out each class in proportions drawn from Dirichlet(α)."""
     owners = np.empty(len(labels), np.int64)
     for label in np.unique(labels):
@@ -74,33 +68,3 @@ def _dirichlet(
     spare = np.delete(np.arange(len(labels)), first_rows)
     owners[rng.choice(spare, len(empty), replace=False)] = empty
     return owners
-
-
-def _shards(labels: np.ndarray, clients: int, each: int, rng: np.random.Generator) -> np.ndarray:
-    """Sorts by label, cuts equal shards, and gives each client `each` of them."""
-    holders = rng.permutation(clients * each) % clients
-    owners = np.empty(len(labels), np.int64)
-    owners[_by_label(rng.permutation(len(labels)), labels)] = holders[_cut(labels, len(holders))]
-    return owners
-
-
-def _similarity(
-    labels: np.ndarray, clients: int, share: float, rng: np.random.Generator
-) -> np.ndarray:
-    """Fills `share` of each client's places at random, and the rest in order of label."""
-    places = _cut(labels, clients)
-    at_random = np.diff(np.floor(np.arange(len(labels) + 1) * share)) > 0  # evenly spaced
-    rows = rng.permutation(len(labels))
-    rows[~at_random] = _by_label(rows[~at_random], labels)
-    owners = np.empty(len(labels), np.int64)
-    owners[rows] = places
-    return owners
-
-
-def _by_label(rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    return rows[np.argsort(labels[rows], kind="stable")]
-
-
-def _cut(items: np.ndarray, pieces: int) -> np.ndarray:
-    """Each item's piece, when they are cut into runs of equal length, give or take one."""
-    return np.arange(len(items)) * pieces // len(items)

@@ -4,53 +4,32 @@ What one client holds must not change what another trains on. So whole clients a
 public roster; a client's rows are held out by the seed, its id and its own size; and rows without
 an owner are split by their position and number. Which persons a client holds is public, and their
 numbers of rows are not: so persons are held out and partitioned whole, from their roster.
+
+Only a *stratified* split, which is for public data, breaks this rule. It draws test rows from each
+class in proportion, and evens out the rounding over all the clients' sizes.
 """
 
 import dataclasses
-import re
-import warnings
+import hashlib
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 
 from tffdp.data import partitions
-from tffdp.data.holding_out import (
-    TEST,
-    TRAIN,
-    VALIDATION,
-    check_folds,
-    has_many_clients,
-    hold_out,
-    hold_out_validation,
-    parts_of_client,
-)
+from tffdp.data.files import check_limit
 from tffdp.data.options import DataOptions
-from tffdp.data.partitions import Partition
-from tffdp.data.pool import Clients, Pool
-from tffdp.errors import UsageError, listing
+from tffdp.data.pool import Pool
+from tffdp.errors import UsageError
 
-LABELS_CONDITION = "the labels, by which the examples were partitioned"
-SIZES_CONDITION = "the sizes of the data's own clients, whose rows were partitioned anew"
-_ROSTER_CONDITION = "which clients have a row with no bad cell"
-_PERSONS_CONDITION = "which persons have a row with no bad cell"
-_MOST_PLACES = 50_000_000  # clients x examples_per_client
-
-
-class Split(NamedTuple):
-    train: Clients
-    validation: Clients
-    test: Clients
-    caveats: list[str]
-    conditions: list[str]
-    test_owners: np.ndarray | None  # indexed like the labels: a place in `ids`, or -1
-    ids: Sequence[str]
-    person_ids: Sequence[str]
+FEW_CLIENTS = 50  # with fewer, a held-out tenth of them is too small a sample
+TRAIN, VALIDATION, TEST = range(3)
+_TEST_DRAWS, _CLIENT_DRAWS, _VALIDATION_DRAWS = range(3)
 
 
 @dataclasses.dataclass
-class _Assignment:
-    """Row `rows[i]` of the source goes to the client `ids[owners[i]]` and the part `parts[i]`."""
+class Split:
+    """Row `rows[i]` goes to the client `ids[owners[i]]`, or to none for -1, and to `parts[i]`."""
 
     rows: np.ndarray
     owners: np.ndarray
@@ -60,307 +39,225 @@ class _Assignment:
     conditions: list[str] = dataclasses.field(default_factory=list)
 
 
-def split(pool: Pool, options: DataOptions) -> Split:
-    """Splits by `options`, whose defaults have been filled in."""
+def split(pool: Pool, options: DataOptions, *, stratified: bool) -> Split:
+    """Splits by `options`, whose defaults have been filled in. Its rows index the pool's labels."""
+    is_kept = np.ones(len(pool.labels), bool) if pool.is_kept is None else pool.is_kept
+    is_test = np.zeros_like(is_kept) if pool.is_test is None else pool.is_test
+    rows, places = np.flatnonzero(~is_test), np.cumsum(is_kept) - 1
+    owners = np.full(len(is_kept), -1)
+    if pool.owners is not None and options.partition is None:
+        owners = pool.owners
+        rows = rows[np.isin(owners[rows], _chosen_clients(owners[rows], options))]
+
     if pool.persons is not None:
-        pool = _with_public_order(pool)
-        return _gather(pool, _assign_persons(pool, options), options)
-    if options.partition is None:
-        pool = _with_public_order(pool)
-        assignment = _keep_clients(pool, options)
+        rows = rows[pool.persons[rows] >= 0]
+        made = _by_person(Split(rows, owners[rows], rows, pool.ids), pool.persons, options)
+        if np.isin(pool.persons[is_test], pool.persons[rows]).any():
+            made.caveats.append("Some test rows are of persons who have training rows too.")
+    elif options.partition is None:
+        rows = rows[owners[rows] >= 0]
+        made = Split(
+            rows, owners[rows], _by_client(owners[rows], pool, options, stratified), pool.ids
+        )
     else:
-        if partitions.parse(options.partition).uses_labels:
-            pool = pool.without_dropped_rows()  # these may have no label
-        assignment = _simulate_clients(pool, options, strata=np.zeros(pool.source_rows, int))
-        if pool.owners is not None and options.unit == "client":
-            assignment.conditions.append(SIZES_CONDITION)
+        # A row that is dropped may have no label to go by.
+        rows = rows[is_kept[rows]] if partitions.parse(options.partition).uses_labels else rows
+        made = _simulated(rows, pool.labels[places], options, stratified)
+        if pool.owners is not None and options.unit == "client" and not stratified:
+            made.conditions.append(
+                "the sizes of the data's own clients, whose rows were partitioned anew"
+            )
     if pool.is_kept is not None:
-        _leave_out_dropped_rows(assignment, pool.is_kept, options.unit)
-    return _gather(pool, assignment, options)
-
-
-def split_as_first_release(pool: Pool, options: DataOptions) -> Split:
-    """The split of the named data sets, and of the runs that the first release stored.
-
-    It breaks the rule above: the test set is stratified by label, and the rows held out of a
-    client depend on the other clients' sizes. The pool must have no dropped rows.
-    """
-    if options.partition is not None:
-        return _gather(pool, _simulate_clients(pool, options, strata=pool.labels), options)
-    test_rng, client_rng, validation_rng = _generators(options)
-    rows, owners = _rows_of_chosen_clients(pool, options.clients, client_rng)
-    parts = np.where(hold_out(owners, options.test_fraction, test_rng, whole=False), TEST, TRAIN)
-    rest = np.flatnonzero(parts == TRAIN)
-    whole = has_many_clients(owners[rest], options)
-    parts[rest[hold_out_validation(owners[rest], options, validation_rng, whole=whole)]] = (
-        VALIDATION
+        _drop_bad_rows(made, pool, is_kept, options)
+    own_test = np.flatnonzero(is_test & is_kept)
+    made.rows, made.owners = (
+        places[np.r_[made.rows, own_test]],
+        np.r_[made.owners, owners[own_test]],
     )
-    return _gather(pool, _Assignment(rows, owners, parts, pool.ids), options)
+    made.parts = np.r_[made.parts, np.full(len(own_test), TEST)]
+    return made
 
 
-def _generators(options: DataOptions) -> list[np.random.Generator]:
+def _draws(options: DataOptions, step: int) -> Generator:
     """One for each step, so that one option does not reshuffle what another decides."""
-    return np.random.default_rng(options.split_seed).spawn(3)
+    return np.random.default_rng(options.split_seed).spawn(3)[step]
 
 
-def _with_public_order(pool: Pool) -> Pool:
-    """Sorts ids that came from rows, 2 before 10: training keys randomness by a client's index."""
-    if pool.owners is not None and pool.ids_follow_rows:
-        owners, ids = _sorted(pool.owners, pool.ids)
-        pool = dataclasses.replace(pool, owners=owners, ids=ids)
-    if pool.persons is not None:
-        persons, ids = _sorted(pool.persons, pool.person_ids)
-        pool = dataclasses.replace(pool, persons=persons, person_ids=ids)
-    return pool
+def _chosen_clients(owners: np.ndarray, options: DataOptions) -> np.ndarray:
+    roster = np.setdiff1d(owners, [-1])
+    if (options.clients or 0) > len(roster):
+        raise UsageError(
+            f"The data has {len(roster):,} clients, not {options.clients:,}. Ask for fewer, or "
+            "give a partition, such as iid, to simulate more."
+        )
+    return _draws(options, _CLIENT_DRAWS).permutation(roster)[: options.clients]
 
 
-def _sorted(places: np.ndarray, ids: Sequence[str]) -> tuple[np.ndarray, list[str]]:
-    """The same ids, less those that no row has, in order; and each row's new place among them."""
-    used = [ids[place] for place in np.unique(places[places >= 0])]
-    used.sort(key=lambda id_: (re.sub(r"\d+", lambda number: number[0].zfill(30), id_), id_))
-    new_places = {id_: place for place, id_ in enumerate(used)}
-    renumbered = np.array([new_places.get(id_, -1) for id_ in ids])
-    return np.where(places < 0, -1, renumbered[places]), used
-
-
-def _keep_clients(pool: Pool, options: DataOptions) -> _Assignment:
-    """Holds out some of the pool's own clients, or some rows of each."""
-    test_rng, client_rng, validation_rng = _generators(options)
-    rows, owners = _rows_of_chosen_clients(pool, options.clients, client_rng)
+def _by_client(
+    owners: np.ndarray, pool: Pool, options: DataOptions, stratified: bool
+) -> np.ndarray:
+    """Each row's part, from holding out some of the pool's own clients or some rows of each."""
     roster, sizes = np.unique(owners, return_counts=True)
-    parts = np.full(len(rows), TRAIN)
+    whole = options.unit == "client" and len(roster) >= FEW_CLIENTS
+    if stratified:
+        return _parts(owners, options, whole=whole)
     # Only at example level are sizes public, and may show that clients have no rows to spare.
-    if has_many_clients(owners, options) or (options.unit == "example" and sizes.mean() < 1.25):
-        parts[hold_out(owners, options.test_fraction, test_rng, whole=True)] = TEST
-        rest = np.flatnonzero(parts == TRAIN)
-        parts[rest[hold_out_validation(owners[rest], options, validation_rng, whole=True)]] = (
-            VALIDATION
-        )
+    if whole or (options.unit == "example" and sizes.mean() < 1.25):
+        return _parts(owners, options, whole=True)
+    _check_folds(options, len(owners), "rows")
+    each = [
+        _parts_of_client(pool.ids[i], size, options) for i, size in zip(roster, sizes, strict=True)
+    ]
+    return np.concatenate(each)[np.argsort(np.argsort(owners, kind="stable"))]
+
+
+def _parts_of_client(id_: str, size: int, options: DataOptions) -> np.ndarray:
+    """The part of each of a client's rows. At least one row is left to train on."""
+    key = int.from_bytes(hashlib.sha256(id_.encode(errors="surrogatepass")).digest())
+    rng = np.random.default_rng(np.random.SeedSequence(options.split_seed, spawn_key=(key,)))
+    # Rounding at random keeps the overall fractions right even when clients are tiny.
+    test_draw, validation_draw = rng.random(2)
+    test_size = min(int((options.test_fraction or 0) * size + test_draw), size - 1)
+    ranks = np.arange(size - test_size)
+    if options.folds:
+        is_held = (ranks + int(validation_draw * options.folds)) % options.folds == options.fold
     else:
-        check_folds(options.folds or 0, len(rows), "rows")
-        by_client = np.split(np.argsort(owners, kind="stable"), np.cumsum(sizes)[:-1])
-        for client, places in zip(roster, by_client, strict=True):
-            parts[places] = parts_of_client(pool.ids[client], len(places), options)
-    return _Assignment(rows, owners, parts, pool.ids)
+        is_held = ranks < int((options.val_fraction or 0) * len(ranks) + validation_draw)
+    is_held[-1] &= not is_held.all()
+    parts = np.r_[np.full(test_size, TEST), np.where(is_held, VALIDATION, TRAIN)]
+    return parts[rng.permutation(size)]
 
 
-def _simulate_clients(pool: Pool, options: DataOptions, strata: np.ndarray) -> _Assignment:
-    """Holds out test rows of each stratum, and partitions the rest among new clients."""
-    assert options.partition is not None
-    assert options.clients is not None
-    partition, clients = partitions.parse(options.partition), options.clients
-    labels = pool.labels if partition.uses_labels else np.zeros(pool.source_rows, int)
-    test_rng, client_rng, validation_rng = _generators(options)
-    rows = pool.training_rows
-    is_test = hold_out(strata[rows], options.test_fraction, test_rng, whole=False)
-    rows, test_rows = rows[~is_test], rows[is_test]
+def _by_person(made: Split, persons: np.ndarray, options: DataOptions) -> Split:
+    """Holds out whole persons, from every client that has rows of theirs."""
+    roster, places = np.unique(persons[made.rows], return_inverse=True)
+    parts = _parts(roster, options, whole=True)
+    if options.partition is not None and options.clients:
+        rest, training = np.flatnonzero(parts != TEST), np.sum(parts == TRAIN)
+        if options.clients > training:
+            raise UsageError(f"{training:,} training persons are too few. Ask for fewer clients.")
+        # All clients get equally many training persons.
+        order = np.lexsort((_draws(options, _CLIENT_DRAWS).random(len(rest)), parts[rest] != TRAIN))
+        silos = np.full(len(roster), -1)
+        silos[rest] = np.argsort(order) % options.clients
+        made.owners, made.ids = silos[places], [*map(str, range(options.clients))]
+    # A client of several persons keeps one to train on. A client of one is held out with them.
+    for client in np.setdiff1d(made.owners, [-1, *made.owners[parts[places] == TRAIN]]):
+        if len(held := np.unique(places[made.owners == client])) > 1:
+            parts[held[0]] = TRAIN
+    return dataclasses.replace(made, parts=parts[places])
 
-    caveats = []
-    places = _places(options, partition, clients, len(rows))
-    if places > len(rows):
-        caveats.append(
-            f"{len(rows):,} examples are repeated to fill {places:,} places. That flatters "
-            "the accuracy, and voids any guarantee for a single example."
-        )
-        is_client_held = hold_out_validation(
-            np.arange(clients), options, validation_rng, whole=True
-        )
-        each = places // clients
-        rows, owners = _repeated(labels, rows, is_client_held, each, partition, client_rng)
+
+def _simulated(
+    rows: np.ndarray, labels: np.ndarray, options: DataOptions, stratified: bool
+) -> Split:
+    """Holds out test rows, and partitions the rest among new clients."""
+    partition, rng = partitions.parse(options.partition), _draws(options, _CLIENT_DRAWS)
+    clients, each = options.clients or 0, options.examples_per_client or 0
+    check_limit("clients times examples_per_client", "places", clients * each, 50_000_000)
+    if each and (partition.kind == "dirichlet" or each % partition.shards):
+        raise UsageError(f"The partition {partition} cannot give each client exactly {each:,}.")
+    strata = labels[rows] if stratified else np.zeros_like(rows)
+    is_test = _hold_out(strata, options.test_fraction, _draws(options, _TEST_DRAWS), whole=False)
+    rows, test_rows, caveats = rows[~is_test], rows[is_test], []
+    labels = labels if partition.uses_labels else np.zeros(len(labels))
+    if clients * each > len(rows):
+        caveats.append(f"{len(rows):,} examples are repeated to fill {clients * each:,} places.")
+        if options.unit == "example":
+            raise UsageError(f"{caveats[0]} That would void an example-level guarantee.")
+        caveats[0] += " That flatters the accuracy, and voids any guarantee for a single example."
+        # The clients that are held out draw on rows of their own.
+        is_client_held = _validation(np.arange(clients), options, whole=True)
+        rows, sides = rng.permutation(rows), []
+        for side in np.unique(is_client_held):
+            members = np.flatnonzero(is_client_held == side)
+            if not len(own := rows[np.resize(is_client_held, len(rows)) == side]):
+                raise UsageError(f"{len(rows):,} examples are too few to hold any out.")
+            own = np.resize(own, len(members) * each)
+            sides.append((own, members[partition.assign(labels[own], len(members), rng)]))
+        rows, owners = np.concatenate(sides, axis=1)
         is_held = is_client_held[owners]
     else:
-        if options.examples_per_client:
-            rows = client_rng.choice(rows, places, replace=False)
-        owners = partition.assign(labels[rows], clients, client_rng)
-        whole = has_many_clients(owners, options)
-        is_held = hold_out_validation(owners, options, validation_rng, whole=whole)
+        rows = rng.choice(rows, clients * each, replace=False) if each else rows
+        owners = partition.assign(labels[rows], clients, rng)
+        is_held = _validation(
+            owners, options, whole=options.unit == "client" and clients >= FEW_CLIENTS
+        )
     if options.unit == "client":
         caveats.append(
             f"The clients are simulated (partition {partition}): one person's examples may "
             "lie with several clients."
         )
-    return _Assignment(
-        np.concatenate([rows, test_rows]),
-        np.concatenate([owners, np.full(len(test_rows), -1)]),
-        np.concatenate([np.where(is_held, VALIDATION, TRAIN), np.full(len(test_rows), TEST)]),
-        [str(client) for client in range(clients)],
-        caveats,
-        [LABELS_CONDITION] if partition.uses_labels else [],
-    )
+    parts = np.r_[np.where(is_held, VALIDATION, TRAIN), np.full(len(test_rows), TEST)]
+    owners, ids = np.r_[owners, np.full(len(test_rows), -1)], [*map(str, range(clients))]
+    conditions = ["the labels, by which the examples were partitioned"] * partition.uses_labels
+    return Split(np.r_[rows, test_rows], owners, parts, ids, caveats, conditions)
 
 
-def _assign_persons(pool: Pool, options: DataOptions) -> _Assignment:
-    """Holds out whole persons, from every client that has rows of theirs."""
-    assert pool.persons is not None
-    test_rng, client_rng, validation_rng = _generators(options)
-    if options.partition is None:
-        rows, owners = _rows_of_chosen_clients(pool, options.clients, client_rng)
-    else:
-        rows, owners = pool.training_rows, np.full(len(pool.training_rows), -1)
-    has_person = pool.persons[rows] >= 0
-    rows, owners = rows[has_person], owners[has_person]
-    roster, places = np.unique(pool.persons[rows], return_inverse=True)
-
-    parts = np.where(hold_out(roster, options.test_fraction, test_rng, whole=True), TEST, TRAIN)
-    rest = np.flatnonzero(parts == TRAIN)
-    check_folds(options.folds or 0, len(rest), "persons")
-    parts[rest[hold_out_validation(roster[rest], options, validation_rng, whole=True)]] = VALIDATION
-    ids = pool.ids
-    if options.partition is not None:
-        silos = np.full(len(roster), -1)
-        silos[rest] = _silos_of_persons(parts[rest] == TRAIN, options, client_rng)
-        owners, ids = silos[places], [str(silo) for silo in range(silos.max() + 1)]
-    # A client of several persons keeps one to train on. A client of one is held out with them.
-    for client in _untrained(owners, parts[places]):
-        if len(persons := np.unique(places[owners == client])) > 1:
-            parts[persons[0]] = TRAIN
-    assignment = _Assignment(rows, owners, parts[places], ids)
-    if names := [ids[client] for client in _untrained(owners, assignment.parts)]:
-        warnings.warn(f"Clients held out with their only person: {listing(names)}.", stacklevel=2)
-    if pool.is_test is not None and np.isin(pool.persons[pool.is_test], roster).any():
-        assignment.caveats.append("Some test rows are of persons who have training rows too.")
-    if pool.is_kept is not None:
-        _leave_out_rows_of_persons(assignment, pool)
-    return assignment
-
-
-def _untrained(owners: np.ndarray, parts: np.ndarray) -> np.ndarray:
-    return np.setdiff1d(owners[owners >= 0], owners[parts == TRAIN])
-
-
-def _silos_of_persons(
-    is_training: np.ndarray, options: DataOptions, rng: np.random.Generator
-) -> np.ndarray:
-    """Each person's simulated client. All clients get equally many training persons."""
-    assert options.clients is not None
-    if options.clients > is_training.sum():
-        raise UsageError(
-            f"{is_training.sum():,} training persons are too few for {options.clients:,} clients."
-        )
-    order = np.lexsort((rng.random(len(is_training)), ~is_training))
-    return np.argsort(order) % options.clients
-
-
-def _leave_out_rows_of_persons(assignment: _Assignment, pool: Pool) -> None:
-    assert pool.persons is not None
-    assert pool.is_kept is not None
-    stays, is_train = pool.is_kept[assignment.rows], assignment.parts == TRAIN
-    if not (stays & is_train).any():
-        raise UsageError("Every training row has a bad cell, so none is left.")
-    pairs = np.stack([assignment.owners, pool.persons[assignment.rows]], axis=1)
-    lost = {*map(tuple, pairs[is_train & ~stays])} - {*map(tuple, pairs[is_train & stays])}
-    if lost:
-        assignment.conditions.append(_PERSONS_CONDITION)
-    assignment.rows = (np.cumsum(pool.is_kept) - 1)[assignment.rows[stays]]
-    assignment.owners, assignment.parts = assignment.owners[stays], assignment.parts[stays]
-
-
-def _leave_out_dropped_rows(assignment: _Assignment, is_kept: np.ndarray, unit: str) -> None:
+def _drop_bad_rows(made: Split, pool: Pool, is_kept: np.ndarray, options: DataOptions) -> None:
     """Rows are dropped after the split, so that one turning bad moves no other row."""
-    training_clients = np.unique(assignment.owners[assignment.parts == TRAIN])
-    stays = is_kept[assignment.rows]
-    owners, parts = assignment.owners[stays], assignment.parts[stays]
-    assignment.rows = (np.cumsum(is_kept) - 1)[assignment.rows[stays]]
-    assignment.owners, assignment.parts = owners, parts
-
+    units, kind = made.owners, "clients"
+    if pool.persons is not None:  # each person, as held by each client
+        units, kind = made.owners * len(pool.person_ids) + pool.persons[made.rows], "persons"
+    training, stays = np.unique(units[made.parts == TRAIN]), is_kept[made.rows]
+    made.rows, made.owners, made.parts = made.rows[stays], made.owners[stays], made.parts[stays]
     # A client with no training row left takes back one that it held out.
-    emptied = np.setdiff1d(training_clients, owners[parts == TRAIN])
-    present, first_places = np.unique(owners, return_index=True)
-    parts[first_places[np.isin(present, emptied)]] = TRAIN
-    lost = np.setdiff1d(emptied, present)
-    if len(lost) == len(training_clients):
+    emptied = np.setdiff1d(training, units[stays][made.parts == TRAIN])
+    present, first_places = np.unique(units[stays], return_index=True)
+    made.parts[first_places[np.isin(present, emptied)]] = TRAIN
+    if TRAIN not in made.parts:
         raise UsageError("Every training row has a bad cell, so none is left.")
-    if len(lost):
-        assignment.conditions.append(_ROSTER_CONDITION)
-    if unit == "example":
-        assignment.caveats.append(
+    if not np.isin(emptied, present).all():
+        made.conditions.append(f"which {kind} have a row with no bad cell")
+    if options.unit == "example" and kind == "clients":
+        made.caveats.append(
             "Which rows were dropped as bad: the public sizes count only the rows that were kept."
         )
 
 
-def _gather(pool: Pool, assignment: _Assignment, options: DataOptions) -> Split:
-    rows, owners, ids = assignment.rows, assignment.owners, assignment.ids
-    is_train, is_validation = assignment.parts == TRAIN, assignment.parts == VALIDATION
-    test_rows, test_owners = rows[assignment.parts == TEST], owners[assignment.parts == TEST]
-    if pool.is_test is not None:
-        test_rows = np.flatnonzero(pool.kept(pool.is_test))
-        test_owners = np.full(len(test_rows), -1)
-        if pool.owners is not None and options.partition is None:
-            test_owners = pool.kept(pool.owners)[test_rows]
-    owner_of_row = np.full(len(pool.labels), -1, np.int32)
-    owner_of_row[test_rows] = test_owners
-
-    caveats = list(assignment.caveats)
-    if np.isin(test_owners, owners[is_train]).any():
-        caveats.append("Test examples belong to training clients; scores on them get no noise.")
-    if np.isin(owners[is_validation], owners[is_train]).any():
-        caveats.append("Validation rows belong to training clients; scores on them get no noise.")
-    return Split(
-        pool.group(rows[is_train], owners[is_train], ids),
-        pool.group(rows[is_validation], owners[is_validation], ids),
-        pool.group(test_rows, np.zeros_like(test_rows), ["test"]),
-        caveats,
-        assignment.conditions,
-        owner_of_row if (test_owners >= 0).any() else None,
-        ids,
-        pool.person_ids,
+def _parts(groups: np.ndarray, options: DataOptions, *, whole: bool) -> np.ndarray:
+    is_test = _hold_out(groups, options.test_fraction, _draws(options, _TEST_DRAWS), whole=whole)
+    parts = np.full(len(groups), TEST)
+    parts[~is_test] = np.where(
+        _validation(groups[~is_test], options, whole=whole), VALIDATION, TRAIN
     )
+    return parts
 
 
-def _rows_of_chosen_clients(
-    pool: Pool, count: int | None, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of `count` clients chosen at random, or of all, and their owners."""
-    assert pool.owners is not None
-    rows, roster = pool.training_rows, pool.roster
-    if count is not None and count > len(roster):
-        raise UsageError(
-            f"The data has {len(roster):,} clients, not {count:,}. Ask for fewer, or give a "
-            "partition, such as iid, to simulate more."
-        )
-    rows = rows[np.isin(pool.owners[rows], rng.permutation(roster)[:count])]
-    return rows, pool.owners[rows]
+def _validation(groups: np.ndarray, options: DataOptions, *, whole: bool) -> np.ndarray:
+    """Marks the rows of the fold, or of the fraction, that is held out."""
+    rng = _draws(options, _VALIDATION_DRAWS)
+    if not options.folds:
+        return _hold_out(groups, options.val_fraction, rng, whole=whole)
+    present, places = np.unique(groups, return_inverse=True)
+    _check_folds(
+        options, *((len(present), "clients or persons") if whole else (len(groups), "rows"))
+    )
+    if whole:
+        return rng.permutation(len(present))[places] % options.folds == options.fold
+    return np.argsort(np.lexsort((rng.random(len(groups)), places))) % options.folds == options.fold
 
 
-def _places(options: DataOptions, partition: Partition, clients: int, examples: int) -> int:
-    """How many examples the clients are to hold in all."""
-    each = options.examples_per_client
-    if each is None:
-        return examples
-    if not partition.gives_exactly(each):
-        raise UsageError(
-            f"The partition {partition} cannot give each client exactly {each:,} examples. Use "
-            "iid, similarity, or a number of shards that divides examples_per_client."
-        )
-    if options.unit == "example" and clients * each > examples:
-        raise UsageError(
-            f"{clients:,} clients of {each:,} examples need {clients * each:,}, and there are "
-            f"{examples:,}. Repeating them would void an example-level guarantee: ask for fewer."
-        )
-    if clients * each > _MOST_PLACES:
-        raise UsageError(f"clients times examples_per_client may be {_MOST_PLACES:,} at most.")
-    return clients * each
+def _check_folds(options: DataOptions, available: int, what: str) -> None:
+    if (options.folds or 0) > available:
+        raise UsageError(f"{available:,} {what} cannot make {options.folds:,} folds.")
 
 
-def _repeated(
-    labels: np.ndarray,
-    rows: np.ndarray,
-    is_held: np.ndarray,
-    each: int,
-    partition: Partition,
-    rng: np.random.Generator,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Rows, repeated until every client has `each`, and their owners.
+def _hold_out(
+    groups: np.ndarray, fraction: float | None, rng: Generator, *, whole: bool
+) -> np.ndarray:
+    """Marks a fraction of the groups if `whole`, else of each group's rows, never all of them.
 
-    The clients that are held out draw on rows of their own, so that no training client has them.
+    Without `whole`, the rows that are marked in one group depend on the sizes of all groups.
     """
-    rows = rng.permutation(rows)
-    is_for_held = is_held[np.arange(len(rows)) % len(is_held)]
-    copies, owners = [], []
-    for side in np.unique(is_held):
-        members, distinct = np.flatnonzero(is_held == side), rows[is_for_held == side]
-        if not len(distinct):
-            raise UsageError(f"{len(rows):,} examples are too few to hold any out for validation.")
-        copies.append(np.resize(distinct, len(members) * each))
-        owners.append(members[partition.assign(labels[copies[-1]], len(members), rng)])
-    return np.concatenate(copies), np.concatenate(owners)
+    if not fraction:
+        return np.zeros(len(groups), bool)
+    present, places, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    wanted, spare = max(1, round(fraction * len(groups))), len(groups) - len(present)
+    if whole or 2 * spare < wanted:  # groups of one row have none to spare
+        count = min(max(1, round(fraction * len(present))), len(present) - 1)
+        return np.isin(groups, rng.permutation(present)[:count])
+    # Rounding the running total keeps the overall fraction right even when groups are tiny.
+    counts = np.diff(np.cumsum(sizes - 1) * min(wanted, spare) // spare, prepend=0)
+    ranks = np.argsort(np.lexsort((rng.random(len(groups)), places)))
+    return ranks - (np.cumsum(sizes) - sizes)[places] < counts[places]

@@ -1,275 +1,227 @@
 """Reads a user's tables into a pool: which column is what, and which rows stay."""
 
 import dataclasses
-import os
+import difflib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable
+from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from tffdp.data import columns, doubts, files
-from tffdp.data.columns import Cells, Field
-from tffdp.data.pool import CLASSES_CONDITION, Column, Pool, check_classes, numbered
-from tffdp.data.schema import Bounds, Categories, Schema
-from tffdp.data.table_files import UNNAMED, Reader, Table
-from tffdp.errors import UsageError, listing, one_of
-from tffdp.paths import typed_path
+from tffdp.data import columns, labels, schema
+from tffdp.data.columns import Column, as_texts
+from tffdp.data.files import check_limit
+from tffdp.data.options import DataOptions
+from tffdp.data.pool import Pool, check_size, numbered
+from tffdp.data.spreadsheet import column_key
+from tffdp.data.table_files import UNNAMED, Table, tables_of
+from tffdp.declarations import keywords_from
+from tffdp.errors import UsageError, listing
 
+_GAP_CODES = (-9, -99, -999, -9999)
+_TOTALS = ("total", "totals", "grand_total", "sum", "mean", "average")
 
-def read(
-    source: object,
-    *,
-    test: object = None,
-    client_column: str | None = None,
-    person_column: str | None = None,
-    label_column: str = "label",
-    task: str | None = None,
-    drop_columns: Sequence[str] = (),
-    schema: Schema | None = None,
-    bad_rows: str = "error",
-    missing: Sequence[str] | None = None,
-    encoding: str | None = None,
-    column_names: Sequence[str] | None = None,
-) -> Pool:
-    bad_rows = one_of("bad_rows", bad_rows, ("error", "drop", "fill"))
-    id_columns = [name for name in (client_column, person_column) if name is not None]
-    reader = Reader(label_column, [*id_columns, *drop_columns], encoding, column_names)
-    _check_file_options(reader, source, test)
-    tables = reader.tables(source)
-    training_rows = sum(len(table.rows) for table in tables)
-    for table in tables:
-        for name in id_columns:
-            table.require(name)
-    if test is not None:
-        names = {table.name for table in tables}
-        for table in reader.tables(test):
-            name = f"{table.name} for testing" if table.name in names else table.name
-            tables.append(dataclasses.replace(table, name=name))
-    is_test = np.arange(sum(len(table.rows) for table in tables)) >= training_rows
-
-    label_name = tables[0].require(label_column, "Name the one to predict with label_column. ")
-    declared = _declared(tables[0], schema, label_name, id_columns) if schema else {}
-    row_names = _row_names(tables, [label_name, *reader.not_inputs, *declared], bool(schema))
-    input_names = _inputs(tables, label_name, [*reader.not_inputs, *row_names])
-    label, *inputs = (
-        columns.read(Cells(name, tables, missing), declared.get(name))
-        for name in (label_name, *input_names)
-    )
-    client = _clients(tables, client_column, is_test, missing)
-    person = _ids(Cells(person_column, tables, missing), is_test) if person_column else None
-    keep = _rows_to_keep([field for field in (client, person, label) if field], inputs, bad_rows)
-    if is_test[keep].all():
-        raise UsageError("Every training row has a bad cell, so none is left.")
-    for table, end in zip(tables, np.cumsum(label.cells.sizes), strict=True):
-        if keep[end - 1]:
-            doubts.of_last_row(table)
-    for kind, field in (("Clients", client), ("Persons", person)):
-        if field:
-            _warn_of_losses(kind, field.values[~is_test], keep[~is_test])
-    if not keep.all() and not isinstance(label.declared, Bounds) and task != "regression":
-        _warn_of_lost_classes(label, keep)
-
-    labels, classes = columns.as_labels(label, keep, task)
-    features, input_columns = columns.as_inputs(tables[0].name, inputs, keep)
-    (owners, ids), (persons, person_ids) = _numbered(client), _numbered(person)
-    conditions = [CLASSES_CONDITION] if classes and not label.declared else []
-    roles = [
-        *(("label column", label_name), ("client column", client_column)),
-        ("person column", person_column),
-        *(("columns left out", name) for name in (*drop_columns, *row_names)),
-    ]
-    return Pool(
-        features,
-        labels,
-        classes,
-        task="classification" if classes else "regression",
-        label_bounds=label.declared if isinstance(label.declared, Bounds) else None,
-        is_test=None if test is None else is_test,
-        owners=owners,
-        is_kept=None if keep.all() else keep,
-        ids=ids,
-        persons=persons,
-        person_ids=person_ids,
-        ids_follow_rows=client_column is not None,
-        columns=input_columns,
-        other_columns=tuple((role, name) for role, name in roles if name),
-        conditions=(*conditions, *columns.conditions(inputs, input_columns, keep)),
-    )
+Cells = dict[str, np.ndarray]  # by column, from all the tables in turn
 
 
-def encode(frame: pd.DataFrame, inputs: Sequence[Column]) -> np.ndarray:
-    """New rows as the inputs of a model that was trained on these columns. Others are ignored."""
-    table = as_table("The DataFrame", frame)
-    values = []
-    for column in inputs:
-        table.require(column.name, purpose=", which the model needs")
-        values.append(columns.values_for(column, Cells(column.name, [table], None)))
-    return columns.features_of(values, inputs)
-
-
-def as_table(name: str, frame: pd.DataFrame) -> Table:
-    return Reader("label").from_frame(name, frame)
-
-
-def with_schema(name: str, pool: Pool, schema: Schema) -> Pool:
-    """A named table under a schema. The types and classes of a published table are public."""
-    frame = pd.DataFrame(pool.features, columns=[column.name for column in pool.columns])
-    frame["label"] = np.array(pool.classes)[pool.labels]
-    declared = read(as_table(name, frame), schema=schema)
-    return dataclasses.replace(declared, default_clients=pool.default_clients, conditions=())
-
-
-def _check_file_options(reader: Reader, *sources: object) -> None:
-    paths = [typed_path(each) for each in sources if isinstance(each, str | os.PathLike)]
-    paths = [file for path in paths for file in (files.tables_in(path) or [path])]
-    suffixes = {files.table_suffix(path) for path in paths} - {*files.PARQUET_SUFFIXES}
-    if reader.column_names and not suffixes:
-        raise UsageError("column_names is for text files and workbooks. Leave it out.")
-    if reader.encoding and not suffixes - {*files.WORKBOOK_SUFFIXES}:
-        raise UsageError("encoding is for text files. Leave it out.")
-
-
-def _row_names(tables: list[Table], spoken_for: list[str], has_schema: bool) -> list[str]:
-    """The unnamed first column, if it numbers or names the rows, as pandas and R write it."""
-    table = next((table for table in tables if UNNAMED in table.columns), None)
-    if table is None or UNNAMED in map(table.match, spoken_for):
-        return []
-    cells = Cells(UNNAMED, [table], None)
-    numbers, is_distinct = cells.numbers, len(set(cells.texts)) == len(table.rows)
-    are_whole = bool(((numbers >= 0) & (numbers == np.floor(numbers))).all())
-    if are_whole and numbers.min() <= 1 and doubts.counts_rows(numbers):
-        return [UNNAMED]
-    # A filtered or sampled table keeps some of its row numbers.
-    are_some = are_whole and ((np.diff(numbers) > 0).all() or numbers.max() < 2 * len(numbers))
-    # With a schema, the cells must not decide what the inputs are.
-    is_left_out = has_schema or (is_distinct and (are_some or np.isnan(numbers).all()))
-    outcome = "is taken for row names and left out" if is_left_out else "is kept as an input"
-    warnings.warn(
-        f"The first column of {table.name} has no name, and {outcome}. To settle it, give it a "
-        f"name, or give drop_columns={UNNAMED!r}.",
-        stacklevel=2,
-    )
-    return [UNNAMED] if is_left_out else []
-
-
-def _inputs(tables: list[Table], label: str, not_inputs: list[str]) -> list[str]:
-    """The names of the inputs, as the first table spells them. Every table must have them."""
-    first = tables[0]
-    for name in not_inputs:
-        if not any(table.match(name) for table in tables):
-            first.require(name)
-    left_out = {first.match(name) for name in not_inputs}
-    if label in left_out:
-        raise UsageError(f"The label column {label!r} cannot also be dropped or name the clients.")
-    inputs = [name for name in first.columns if name != label and name not in left_out]
+@keywords_from(DataOptions)
+def read(source: object, **keywords: Any) -> Pool:
+    """Types each column, applies `bad_rows`, fits what the schema leaves out, and encodes."""
+    options = DataOptions(**keywords)
+    label, fills = options.label_column or "label", options.bad_rows == "fill"
+    training = tables_of(source, options)
+    tables = training + ([] if options.test is None else tables_of(options.test, options))
+    sizes = [len(table.rows) for table in tables]
+    is_test = np.repeat(np.arange(len(tables)) >= len(training), sizes)
+    raw, entries = _joined(tables, len(training), options)
+    inputs = [name for name in raw if name != label and name not in options.not_inputs]
     if not inputs:
-        raise UsageError(f"{first.name} has no column left to predict {label!r} from.")
-    for table in tables[1:]:
-        known = {*map(table.require, (label, *inputs)), *map(table.match, not_inputs)}
-        if extra := [name for name in table.columns if name not in known]:
-            raise UsageError(
-                f"{table.name} has the column {extra[0]!r}, which {first.name} lacks. Leave it "
-                "out with drop_columns."
-            )
-    return inputs
+        raise UsageError(f"{tables[0].name} has no column left to predict {label!r} from.")
 
-
-def _declared(
-    table: Table, schema: Schema, label: str, id_columns: list[str]
-) -> dict[str, Bounds | Categories]:
-    """The schema's entries, by the names that the table gives their columns."""
-    declared: dict[str, Bounds | Categories] = {}
-    for name, entry in schema.columns.items():
-        if name == "label" and not table.match(name):
-            column = label
-        else:
-            column = table.require(name, purpose=", which the schema declares")
-        if column in declared:
-            raise UsageError(f"The schema declares the column {column!r} twice.")
-        if column in map(table.match, id_columns):
-            raise UsageError(f"Leave {name!r} out of the schema: the list of ids is public.")
-        if column == label and isinstance(entry, Categories):
-            check_classes(f"The schema's label {name!r}", len(entry.names))
-        declared[column] = entry
-    return declared
-
-
-def _clients(
-    tables: list[Table], column: str | None, is_test: np.ndarray, missing: Sequence[str] | None
-) -> Field | None:
-    if column is not None:
-        return _ids(Cells(column, tables, missing), is_test)
-    if tables[0].client is None:
-        return None
-    names = np.array([table.client or "" for table in tables], object)
-    cells = Cells("", tables, missing)
-    return Field(cells, names.repeat(cells.sizes), bad=np.zeros_like(is_test))
-
-
-def _ids(cells: Cells, is_test: np.ndarray) -> Field:
-    return Field(cells, np.where(cells.gaps, "", cells.texts), cells.gaps & ~is_test)
-
-
-def _numbered(field: Field | None) -> tuple[np.ndarray | None, list[str]]:
-    if field is None:
-        return None, []
-    places, ids = numbered(field.values)
-    return np.where(field.values == "", -1, places), ids
-
-
-def _rows_to_keep(essential: list[Field], inputs: list[Field], bad_rows: str) -> np.ndarray:
-    """Applies `bad_rows`. A label or an id is never filled in: its row is dropped."""
-    for field in essential:
-        if field.bad.all():
-            raise UsageError(f"{field.fault(0)}, and the column has no usable cell.")
-    for field in inputs:
-        if field.bad.all():
-            way_out = "Correct it or the schema" if field.declared else "Write plain numbers there"
-            raise UsageError(
-                f"{field.fault(0)}, and the column has no usable cell. {way_out}, or leave it out "
-                "with drop_columns."
-            )
-    faulty = [field for field in essential + inputs if field.bad.any()]
-    if not faulty:
-        return ~essential[0].bad
-    faulty.sort(key=lambda field: field.bad.argmax())
-    bad = np.any([field.bad for field in faulty], axis=0)
-    if bad_rows == "error":
-        raise UsageError(
-            f"{faulty[0].fault(int(bad.argmax()))}. Rows with a bad cell: {bad.sum():,}. Correct "
-            "them, or set bad_rows to 'drop' or 'fill'."
+    described, cells, bad = {}, {}, {}
+    categorical = {column_key(name) for table in tables for name in table.categorical}
+    for name in raw:
+        column = (
+            schema.declared(name, entries[name], fills=fills) if name in entries else Column(name)
         )
-    dropped = bad if bad_rows == "drop" else np.any([field.bad for field in essential], axis=0)
-    lines = [f"{_worst_fault(field)} ({field.bad.sum():,} in the column)" for field in faulty[:20]]
-    if len(faulty) > 20:
-        lines.append(f"and more in {listing([field.name for field in faulty[20:]])}")
-    warnings.warn(
-        f"Rows with a bad cell: {dropped.sum():,} dropped, {(bad & ~dropped).sum():,} filled. "
-        "Among them:\n  " + "\n  ".join(lines),
-        stacklevel=2,
-    )
+        described[name] = column = dataclasses.replace(column, missing=options.missing)
+        is_text = name in options.not_inputs or column_key(name) in categorical
+        cells[name], bad[name] = _read_column(column, raw[name], tables, is_text=is_text)
+        if name in options.not_inputs:  # a test row needs no id
+            cells[name], bad[name] = np.where(bad[name], "", cells[name]), bad[name] & ~is_test
+    keep = _rows_to_keep(raw, bad, inputs, tables, options.bad_rows or "error")
+    _check_last_rows(tables, keep)
+
+    for name in inputs:
+        described[name] = _completed(described[name], cells[name][keep & ~bad[name]], fills=fills)
+    found = tuple(described[name] for name in inputs)
+    check_size(tables[0].name, (keep.sum(), sum(column.width for column in found)))
+    features = np.hstack([each.inputs(cells[each.name][keep]) for each in found], dtype=np.float32)
+    if options.task == "next-token":
+        raise UsageError("A table has one label a row. For next-token, give arrays of tokens.")
+    pool = labels.labelled(features, cells[label][keep], entries.get(label), options.task)
+
+    fields: dict[str, Any] = {"conditions": (*pool.conditions, *_conditions(found))}
+    if options.client_column:
+        fields["owners"], fields["ids"] = numbered(cells[options.client_column], sort=True)
+    elif tables[0].client:
+        clients = np.array([table.client for table in tables], object).repeat(sizes)
+        fields["owners"], fields["ids"] = numbered(clients, sort=False)
+    if options.person_column:
+        fields["persons"], fields["person_ids"] = numbered(cells[options.person_column], sort=True)
+    fields["is_test"] = None if options.test is None else is_test
+    fields["is_kept"] = None if keep.all() else keep
+    return dataclasses.replace(pool, columns=found, is_users_own=True, **fields)
+
+
+def spelt_as(known: Iterable[str], names: Collection[str]) -> list[str]:
+    """Each name as it is spelt among the `known`, in whatever case or spacing it was typed."""
+    exact = set(known)
+    by_key = {column_key(name): name for name in sorted(exact.difference(names))}
+    return [name if name in exact else by_key.pop(column_key(name), name) for name in names]
+
+
+def require(table: str, present: Collection[str], names: Iterable[str]) -> None:
+    for name in names:
+        if name not in present:
+            close = difflib.get_close_matches(name, present, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"It has {listing([*present])}."
+            raise UsageError(
+                f"{table} has no column {name!r}. {hint} The column to predict is named with "
+                "label_column, and those of a file with no header with column_names."
+            )
+
+
+def _joined(
+    tables: list[Table], training: int, options: DataOptions
+) -> tuple[Cells, schema.Schema]:
+    """The cells of the columns that are used, and the schema, under one spelling of the names."""
+    label, dropped = options.label_column or "label", options.drop_columns or ()
+    if label in options.not_inputs:
+        raise UsageError(f"The label column {label!r} cannot also be dropped or hold ids.")
+    ids = [name for name in (options.client_column, options.person_column) if name]
+    header = spelt_as([label, *options.not_inputs], tables[0].columns)
+    given = options.schema or {}
+    keys = [
+        label if key == "label" and key not in header else key for key in spelt_as(header, given)
+    ]
+    entries = dict(zip(keys, given.values(), strict=True))
+    if len(entries) < len(keys) or entries.keys() & ids:
+        raise UsageError("The schema must declare no column twice, and no column of ids.")
+    require(tables[0].name, dict.fromkeys(header), [label, *ids, *entries])
+    # A first column with no name holds the rows' names, as pandas and R write them.
+    unused = {*dropped, UNNAMED} - {label, *ids} - (entries.keys() - {*dropped})
+    parts: dict[str, list] = {name: [] for name in header if name not in unused}
+    seen = set()
+    for place, table in enumerate(tables):
+        names = spelt_as([*header, *dropped], table.columns)
+        own = dict(zip(names, table.columns.values(), strict=True))
+        if place >= training:
+            own = dict.fromkeys(ids, np.full(len(table.rows), "", object)) | own
+        require(table.name, own, parts)
+        if extra := sorted(own.keys() - parts.keys() - unused):
+            raise UsageError(f"Only {table.name} has {listing(extra)}. Give it in drop_columns.")
+        seen.update(own)
+        for name, part in parts.items():
+            part.append(own[name])
+    require(tables[0].name, seen, dropped)
+    for name, part in parts.items():
+        if name in ids or any(each.dtype == object for each in part):
+            part[:] = map(as_texts, part)
+    return {name: np.concatenate(part) for name, part in parts.items()}, entries
+
+
+def _read_column(
+    column: Column, raw: np.ndarray, tables: list[Table], *, is_text: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The cells as numbers or as texts, and which of them are bad."""
+    if column.is_declared:
+        cells = as_texts(raw) if column.categories else column.numbers(raw)
+        bad = np.isnan(column.values(cells))
+    else:
+        cells = as_texts(raw) if is_text else columns.typed(column, raw)
+        bad = column.gaps(cells) if cells.dtype == object else np.isnan(cells)
+    if cells.dtype == object and len(tables) > 1 and not (column.is_declared or is_text):
+        parts = np.split(raw, np.cumsum([len(table.rows) for table in tables])[:-1])
+        for table, part in zip(tables, parts, strict=True):
+            if len(part) > 1 and not np.isnan(column.numbers(part)).any():
+                raise UsageError(
+                    f"The column {column.name!r} holds numbers in {table.name}, but words in other "
+                    "tables. Code it in one way, or list its values in schema."
+                )
+    if cells.dtype != object and column.missing is None:
+        least = cells[~bad].min(initial=0)
+        if least in _GAP_CODES and not ((least < cells) & (cells < least / 10)).any():
+            raise UsageError(
+                f"In {column.name!r}, {least:g} lies far below all other values. If it marks a "
+                f"gap, give missing=['{least:g}']. If it is a real value, give missing=[]."
+            )
+    return cells, bad
+
+
+def _rows_to_keep(
+    raw: Cells, bad: Cells, inputs: list[str], tables: list[Table], bad_rows: str
+) -> np.ndarray:
+    """Applies `bad_rows`. A label or an id is never filled in: its row is dropped."""
+    is_bad = np.any(list(bad.values()), axis=0)
+    if not is_bad.any():
+        return ~is_bad
+    is_lost = np.any([bad[name] for name in bad.keys() - {*inputs}], axis=0)
+    dropped = is_bad if bad_rows == "drop" else is_lost
+    starts = np.cumsum([0, *(len(table.rows) for table in tables)])
+    lines = []
+    for name in [name for name in bad if bad[name].any()][:20]:
+        row = bad[name].argmax()
+        index = np.searchsorted(starts, row, side="right") - 1
+        place = f"{tables[index].name}, row {tables[index].rows[row - starts[index]]}"
+        texts = [text[:40] for text in dict.fromkeys(as_texts(raw[name][bad[name]]))]
+        lines.append(f"\n  {place}, column {name!r} ({bad[name].sum():,} in all): {listing(texts)}")
+    if bad_rows == "error" or dropped.all():
+        raise UsageError(
+            f"{is_bad.sum():,} of {len(is_bad):,} rows have a cell that is blank, a gap, not a "
+            "number or not in the schema. Correct them, or set bad_rows to 'drop' or 'fill'. To "
+            "read such cells as values, give missing=[] or list the column's categories in schema, "
+            f"where bounds are a tuple.{''.join(lines)}"
+        )
+    counts = f"{dropped.sum():,} dropped, {(is_bad & ~dropped).sum():,} filled"
+    warnings.warn(f"Rows with a bad cell: {counts}.{''.join(lines)}", stacklevel=2)
     return ~dropped
 
 
-def _worst_fault(field: Field) -> str:
-    """A bad cell that is not blank may be a value that was misread, so it is the one to show."""
-    is_filled = field.bad & (field.cells.texts != "")
-    return field.fault(int((is_filled if is_filled.any() else field.bad).argmax()))
+def _check_last_rows(tables: list[Table], keep: np.ndarray) -> None:
+    """A row of totals may have no bad cell, as when its title stands among the clients."""
+    for table, end in zip(tables, np.cumsum([len(table.rows) for table in tables]), strict=True):
+        for cells in table.columns.values():
+            is_total = column_key(str(cells[-1])) in _TOTALS and cells[-1] not in cells[:-1]
+            if is_total and keep[end - 1]:
+                raise UsageError(
+                    f"The last row of {table.name} holds {cells[-1]!r}. Delete it if it sums up "
+                    "the others, or move it up if it is an example."
+                )
 
 
-def _warn_of_lost_classes(label: Field, keep: np.ndarray) -> None:
-    values = label.values[~label.bad]
-    if label.is_numeric and (values % 1).any():  # a regression
-        return
-    if isinstance(label.declared, Categories):
-        values = np.array(label.declared.names, object)[values]
-    names = np.array([f"{value:.0f}" if label.is_numeric else value for value in values], object)
-    _warn_of_losses("Classes", names, keep[~label.bad])
+def _completed(column: Column, good_cells: np.ndarray, *, fills: bool) -> Column:
+    """An input as the schema declares it, or else as fitted to the good cells of the kept rows."""
+    name = f"The column {column.name!r}"
+    if not len(good_cells):
+        raise UsageError(f"{name} has no usable cell. Leave it out with drop_columns.")
+    if column.bounds:
+        schema.warn_of_clamping(column.name, good_cells, np.add(column.bounds, column.origin))
+    if not column.is_declared:
+        column = columns.fitted(column, good_cells, fills=fills)
+        if pair := labels.first_alike(each for each in column.categories or () if len(each) > 1):
+            warnings.warn(f"In {column.name!r}, {pair} count as different.", stacklevel=2)
+    check_limit(name, "categories", column.width, columns.MOST_CATEGORIES)
+    return column
 
 
-def _warn_of_losses(kind: str, names: np.ndarray, keep: np.ndarray) -> None:
-    if lost := sorted(set(names[~keep]) - set(names[keep]) - {""}):
-        warnings.warn(
-            f"{kind} left out, since all their rows are bad: {listing(lost)}.", stacklevel=2
-        )
+def _conditions(found: tuple[Column, ...]) -> list[str]:
+    """What was read without noise from the inputs that the schema leaves out."""
+    fitted = [column for column in found if not column.is_declared]
+    taken = {
+        "the columns' types": bool(fitted),
+        "the categories of text columns": any(each.categories for each in fitted),
+        "the values that fill bad cells": any(each.fill is not None for each in fitted),
+        "the origins that large numbers are counted from": any(each.origin for each in fitted),
+    }
+    return [condition for condition, is_taken in taken.items() if is_taken]

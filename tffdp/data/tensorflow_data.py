@@ -3,18 +3,21 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tffdp.data import arrays
+from tffdp.data import arrays, labels
 from tffdp.data.pool import Pool
 from tffdp.data.schema import Schema
 from tffdp.errors import UsageError
 
 _INFINITE_CARDINALITY = -1  # tf.data's
-_TOO_MANY_FOR_COINCIDENCE = 10  # distinct rows whose numbers of copies have a common factor
+
+
+def is_tensorflow_data(source: object) -> bool:
+    return hasattr(source, "create_tf_dataset_for_client") or hasattr(source, "as_numpy_iterator")
 
 
 def read(
@@ -29,123 +32,81 @@ def read(
     """Reads a TFF `ClientData`, a list or dict of each client's `tf.data.Dataset`, or just one."""
     task = task or getattr(source, "task", None)  # which `to_tff` leaves there
 
-    def as_arrays(data: Any) -> object:
-        if _is_dataset(data):
-            return _examples(data, label_column, drop_columns, task)
-        clients = {}
-        for client, dataset in _datasets(data):
-            if not _is_dataset(dataset):
-                raise UsageError(f"Client {client!r} is not a tf.data.Dataset, as others are.")
-            x, y = _examples(dataset, label_column, drop_columns, task)
-            clients[client] = (1 - np.array(x) if _inverts_pixels(data) else x), y
-        return clients
+    def as_arrays(data: Any, *, inverts: bool = False) -> Any:
+        if hasattr(data, "as_numpy_iterator"):
+            x, y = _examples(data, (label_column, drop_columns), task)
+            return (1 - np.array(x) if inverts else x), y
+        if is_tensorflow_data(data):
+            clients = {id_: data.create_tf_dataset_for_client(id_) for id_ in data.client_ids}
+            return as_arrays(clients, inverts=getattr(data, "inverts_pixels", False))
+        if isinstance(data, list | Mapping):
+            items = data.items() if isinstance(data, Mapping) else enumerate(data)
+            return {client: as_arrays(each, inverts=inverts) for client, each in items}
+        return data
 
-    test = as_arrays(test) if is_tensorflow_data(test) else test
-    pool = arrays.read(as_arrays(source), test=test, schema=schema, task=task)
-    return dataclasses.replace(
-        pool, repeats_rows=_repeats_rows(pool), pixels_as_given=not _inverts_pixels(source)
-    )
-
-
-def is_tensorflow_data(source: object) -> bool:
-    if isinstance(source, tuple) and source and is_tensorflow_data(source[0]):
-        raise UsageError("Give a training and a test set apart: load(train, test=test).")
-    if isinstance(source, list | Mapping):
-        return any(_is_dataset(dataset) for _, dataset in _datasets(source))
-    return _is_client_data(source) or _is_dataset(source)
+    pool = arrays.read(as_arrays(source), test=as_arrays(test), schema=schema, task=task)
+    _check_for_copies(pool)
+    return dataclasses.replace(pool, is_users_own=not getattr(source, "inverts_pixels", False))
 
 
-def _is_client_data(source: object) -> bool:
-    return hasattr(source, "create_tf_dataset_for_client")
-
-
-def _is_dataset(source: object) -> bool:
-    return hasattr(source, "as_numpy_iterator")
-
-
-def _inverts_pixels(source: object) -> bool:
-    """Whether the source came from `to_tff`, which gave its images TFF's white background."""
-    return getattr(source, "inverts_pixels", False)
-
-
-def _datasets(source: Any) -> Iterable[tuple[object, Any]]:
-    """Each client's id and dataset."""
-    if _is_client_data(source):
-        return ((id_, source.create_tf_dataset_for_client(id_)) for id_ in source.client_ids)
-    return source.items() if isinstance(source, Mapping) else enumerate(source)
-
-
-def _examples(
-    dataset: Any, label_column: str | None, drop_columns: Sequence[str], task: str | None
-) -> tuple[list, list]:
+def _examples(dataset: Any, keys: tuple, task: str | None) -> tuple[list, list]:
     """A dataset's inputs and labels, one for each example, whether or not it is batched."""
-    if hasattr(dataset, "cardinality") and dataset.cardinality() == _INFINITE_CARDINALITY:
+    if dataset.cardinality() == _INFINITE_CARDINALITY:
         raise UsageError("A dataset never ends. Load it without repeat(), and set local_epochs.")
-    pairs = [_pair(element, label_column, drop_columns) for element in dataset.as_numpy_iterator()]
-    if task is None and pairs and _is_text(*pairs[0]):
-        raise UsageError(f"A dataset's labels are its inputs, shifted by one. {arrays.TOKENS_HINT}")
-    is_batched = _are_batches(pairs, task)
-    if is_batched is None:
-        x_spec, y_spec = _pair(dataset.element_spec, label_column, drop_columns)
-        is_batched = y_spec.shape[0] is None  # the size of a batch, unless drop_remainder fixed it
-        if not is_batched and len(x_spec.shape) > 1 and y_spec.shape[0] > 1:
-            raise UsageError(
-                f"A dataset's inputs of shape {x_spec.shape} and labels of shape {y_spec.shape} "
-                "may be batches, or single examples with one-hot labels. Batch it without "
-                "drop_remainder."
-            )
-    if is_batched:
+    spec = _pair(dataset.element_spec, *keys)[1]
+    pairs = [_pair(element, *keys) for element in dataset.as_numpy_iterator()]
+    if pairs and _are_batches(pairs, spec, task):
         return [row for x, _ in pairs for row in x], [label for _, y in pairs for label in y]
     return [x for x, _ in pairs], [y for _, y in pairs]
-
-
-def _is_text(x: np.ndarray, y: np.ndarray) -> bool:
-    """Whether an element looks like a row of tokens. Else it would pass for a batch of numbers."""
-    is_long = np.ndim(y) == 1 and np.shape(x) == np.shape(y) and len(y) > 3
-    return is_long and len(set(y)) > 2 and np.array_equal(x[1:], y[:-1])
-
-
-def _are_batches(pairs: list[tuple], task: str | None) -> bool | None:
-    """None if each element may be a batch, or else one example whose label is a vector."""
-    if not pairs or not np.ndim(pairs[0][0]) or not np.ndim(pairs[0][1]):
-        return False
-    if task == "next-token":
-        return np.ndim(pairs[0][1]) == 2
-    if any(len(x) != len(y) for x, y in pairs):
-        return False
-    if np.ndim(pairs[0][1]) == 1 and all(len(y) == 1 or arrays.is_one_hot(y) for _, y in pairs):
-        return None
-    return True
-
-
-def _repeats_rows(pool: Pool) -> bool:
-    """Whether clients hold each of their rows several times over, as after `repeat(5)`."""
-    rows = pool.training_rows
-    owners = np.zeros_like(rows) if pool.owners is None else pool.owners[rows]
-    clients = pool.group(rows, owners, pool.ids or ["everyone"])
-    repeating = 0
-    for client in range(len(clients)):
-        pairs = zip(*clients[client], strict=True)
-        copies = collections.Counter((x.tobytes(), y.tobytes()) for x, y in pairs)
-        if math.gcd(*copies.values()) > 1:
-            if len(copies) >= _TOO_MANY_FOR_COINCIDENCE:
-                return True
-            repeating += 1
-    return repeating == len(clients)
 
 
 def _pair(element: Any, label_column: str | None, drop_columns: Sequence[str]) -> tuple:
     if isinstance(element, Mapping):
         label = label_column or ("y" if "y" in element else "label")
         inputs = [key for key in element if key != label and key not in drop_columns]
-        if len(inputs) != 1 or not {label, *drop_columns} <= element.keys():
-            raise UsageError(
-                f"The dataset's elements hold {', '.join(element)}. Name the label with "
-                "label_column, and leave one input with drop_columns."
-            )
-        element = element[inputs[0]], element[label]
-    elif label_column or drop_columns:
-        raise UsageError("label_column and drop_columns need a dataset of dicts.")
-    if not isinstance(element, tuple) or len(element) != 2:
-        raise UsageError("A dataset's elements must be (x, y) pairs or dicts.")
-    return element
+        if len(inputs) == 1 and {label, *drop_columns} <= element.keys():
+            return element[inputs[0]], element[label]
+    elif isinstance(element, tuple) and len(element) == 2 and not (label_column or drop_columns):
+        return element
+    raise UsageError(
+        "A dataset's elements must be (x, y) pairs, or dicts in which label_column names the label "
+        f"and drop_columns leaves one input. These are {element!r:.200}."
+    )
+
+
+def _are_batches(pairs: list[tuple], label_spec: Any, task: str | None) -> bool:
+    x, y = map(np.asarray, pairs[0])
+    if task == "next-token":
+        return y.ndim == 2
+    if not x.ndim or not y.ndim or any(len(x) != len(y) for x, y in pairs):
+        return False
+    # A row of tokens would pass for a batch of single numbers.
+    if (
+        not task
+        and x.shape == y.shape
+        and len(np.unique(y)) > 2 < len(y) - 1
+        and (x[1:] == y[:-1]).all()
+    ):
+        raise UsageError('A dataset\'s labels are its inputs, shifted. Give task="next-token".')
+    may_be_one_label = y.ndim == 1 and all(len(y) == 1 or labels.is_one_hot(y) for _, y in pairs)
+    # A batch's size is None, unless drop_remainder fixed it.
+    if not may_be_one_label or label_spec.shape[0] is None:
+        return True
+    if x.ndim > 1 and len(y) > 1:
+        raise UsageError("The elements may be batches or one-hot. Batch without drop_remainder.")
+    return False
+
+
+def _check_for_copies(pool: Pool) -> None:
+    """Refuses a client that holds each of its rows several times over, as after `repeat(5)`."""
+    copies: dict[int, collections.Counter] = collections.defaultdict(collections.Counter)
+    for row in range(len(pool.labels) if pool.is_test is None else np.sum(~pool.is_test)):
+        client = 0 if pool.owners is None else pool.owners[row]
+        copies[client][hash(pool.features[row].tobytes() + pool.labels[row].tobytes())] += 1
+    repeating = [len(counts) for counts in copies.values() if math.gcd(*counts.values()) > 1]
+    # In a client of few distinct rows it may be chance.
+    if len(repeating) == len(copies) or max(repeating, default=0) >= 10:
+        raise UsageError(
+            "Clients hold several copies of each row, which would reach the test set and void an "
+            "example-level guarantee. Load the data without repeat(), and set local_epochs."
+        )

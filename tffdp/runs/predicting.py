@@ -5,7 +5,8 @@ import warnings
 import numpy as np
 import pandas as pd
 
-from tffdp.data import is_named, tables
+from tffdp.data import is_named
+from tffdp.data.inputs import encode
 from tffdp.data.pool import Column
 from tffdp.errors import UsageError
 from tffdp.runs import own_data
@@ -43,7 +44,7 @@ def _as_inputs(inputs: object, described: Record) -> np.ndarray:
             raise UsageError("A dict or a Series stands for one row. Give several as a DataFrame.")
         inputs = pd.DataFrame([inputs])
     if columns and isinstance(inputs, pd.DataFrame):
-        return tables.encode(inputs, columns)
+        return encode(inputs, described)
     try:
         x = np.asarray(inputs)
     except ValueError:
@@ -51,7 +52,7 @@ def _as_inputs(inputs: object, described: Record) -> np.ndarray:
     if columns and x.ndim == 1:  # one row, or the cells of the only column
         x = x[:, None] if len(columns) == 1 else x[None]
     if columns and x.ndim == 2 and x.shape[1] == len(columns):
-        return tables.encode(pd.DataFrame(x, columns=[each.name for each in columns]), columns)
+        return encode(x, described)
     if x.dtype.kind not in "biuf":
         wanted = "a DataFrame" if columns else "an array of numbers"
         raise UsageError(f"This model takes {wanted}, not {inputs!r:.60}.")

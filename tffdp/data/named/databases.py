@@ -102,9 +102,9 @@ def _unpacked(path: Path) -> Iterator[str]:
             with lzma.open(path) as packed, plain.open("wb") as file:
                 page, pages = struct.unpack_from(">16xH10xI", packed.peek())
                 size = pages * (2**16 if page == 1 else page)
-                files.check_bytes(path, size, _MAX_BYTES)
+                files.check_limit(path, "bytes", size, _MAX_BYTES)
                 while file.write(packed.read(2**20)):
-                    files.check_bytes(path, file.tell(), size)
+                    files.check_limit(path, "bytes", file.tell(), size)
         yield f"{plain.resolve().as_uri()}?mode=ro"
 
 

@@ -95,7 +95,7 @@ def _idx(folder: str, name: str, *item_shape: int) -> np.ndarray:
 def _unzipped(path: Path, packed: Path | zipfile.Path) -> bytes:
     with packed.open("rb") as stream, gzip.open(stream) as file:
         content = file.read(_MAX_UNPACKED_BYTES + 1)  # to the end, where gzip checks its sum
-    files.check_bytes(path, len(content), _MAX_UNPACKED_BYTES)
+    files.check_limit(path, "bytes", len(content), _MAX_UNPACKED_BYTES)
     return content
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from tffdp.data import files
+from tffdp.data import files, labels
 from tffdp.data.named.conversion import Batch, converted
 from tffdp.data.named.downloads import check_labels
 from tffdp.data.pool import CHARACTERS, CLASSES_CONDITION, MAX_CLASSES, Pool
@@ -18,7 +18,7 @@ from tffdp.errors import UsageError
 
 def leaf_shards_in(folder: Path) -> list[Path]:
     """The JSON files of `train/` and `test/`, or else of the folder itself."""
-    train, test, own = (files.matching(folder / sub, "[!.]*.json") for sub in ("train", "test", ""))
+    train, test, own = (sorted((folder / sub).glob("[!.]*.json")) for sub in ("train", "test", ""))
     return train + test if train else own
 
 
@@ -27,8 +27,8 @@ def read_leaf(folder: Path, *, schema: Schema | None = None) -> Pool:
     with files.reading(folder, "a LEAF folder"):
         pool = converted(shards, _users, folder, shards)
     if schema is not None:
-        labels = schema.class_numbers(folder.name, pool.labels)
-        return dataclasses.replace(pool, labels=labels, classes=schema.only_classes().names)
+        declared = labels.of_arrays(pool.features, pool.labels, schema, "classification")
+        return dataclasses.replace(pool, labels=declared.labels, classes=declared.classes)
     if pool.features.ndim == 3:
         return dataclasses.replace(pool, classes=CHARACTERS)
     classes = tuple(map(str, range(pool.labels.max() + 1)))

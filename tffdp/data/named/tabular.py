@@ -103,14 +103,19 @@ def synthetic(alpha: float, beta: float) -> Pool:
 def _declared(name: str, theirs: Schema | None) -> dict[str, object]:
     """The table's own schema, in which the user's entries replace ours."""
     ours = tomllib.loads(Path(__file__).with_name(f"{name}.toml").read_text("utf-8"))
-    entries = theirs.to_json().items() if theirs else ()
+    entries = theirs.items() if theirs else ()
     return ours | {[*ours][-1] if key == "label" else key: entry for key, entry in entries}
 
 
 def _under(schema: Schema, pool: Pool) -> Pool:
+    """The types and classes of a published table are public."""
+    import pandas as pd
+
     from tffdp.data import tables
 
-    return tables.with_schema("table", pool, schema)
+    frame = pd.DataFrame(pool.features, columns=[column.name for column in pool.columns])
+    read = tables.read(frame.assign(label=np.array(pool.classes)[pool.labels]), schema=schema)
+    return dataclasses.replace(read, default_clients=pool.default_clients, conditions=())
 
 
 def _read(frame: Any, declared: dict[str, object], label: str, **roles: str) -> Pool:

@@ -261,7 +261,7 @@ def test_a_drowned_run_shows_the_warnings_and_a_run_ends_with_the_app(app, page,
     enter(page, "Rounds", 10)
     start(page, "")
     page.get_by_text(f"--out={folder / 'run1'}").wait_for()
-    page.get_by_test_id("stText").get_by_text("chance").wait_for()
+    page.get_by_text("drown").wait_for()
     expect(page.get_by_text("10 rounds (completed)")).to_be_visible()
 
     start(page, "")

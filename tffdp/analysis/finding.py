@@ -13,7 +13,8 @@ import pandas as pd
 from tffdp.analysis.headings import MEASURES
 from tffdp.analysis.logs import runs_in
 from tffdp.analysis.summary import results_of
-from tffdp.data.spreadsheet import inner_path, read_sheet
+from tffdp.data.files import inner_path
+from tffdp.data.spreadsheet import read_sheet
 from tffdp.errors import UsageError
 from tffdp.paths import check_free, typed_path
 from tffdp.runs.run import METRICS, RECORD, read_record
@@ -84,9 +85,7 @@ def _read(file: Path, *, is_named: bool) -> Iterator[tuple[dict[str, Any], pd.Da
             return check_free(file.parent, [file.name])  # the kit's own results are no logs
         if inner_path(file).suffix.lower() not in (".csv", ".tsv"):
             raise UsageError("it is not a .csv or .tsv file.")
-    sheet = read_sheet(
-        file, header_hint={"round", "epoch", "step", "acc", "accuracy", "loss", *MEASURES}
-    )
+    sheet = read_sheet(file, hints={"round", "epoch", "step", "acc", "accuracy", "loss", *MEASURES})
     if any(own < set(sheet.header) for own in ({"engine", "rounds"}, {"name", "epsilon_spent"})):
         return None  # the table of a comparison or of a sweep
     stem = os.path.normpath(

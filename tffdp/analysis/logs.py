@@ -9,8 +9,7 @@ import numpy as np
 import pandas as pd
 
 from tffdp.analysis.headings import COUNTERS, MEASURES, STANDARD, name_columns
-from tffdp.data.spreadsheet import Sheet
-from tffdp.data.spreadsheet import to_numbers_by_either_mark as to_numbers
+from tffdp.data.spreadsheet import Sheet, to_numbers
 from tffdp.errors import UsageError
 
 _GAPS = {"", "-", "–", "—", "nan", "-nan", "none", "null", "na", "n/a", "#n/a", "<na>"}
@@ -23,7 +22,7 @@ def runs_in(sheet: Sheet, notes: list[str]) -> dict[str, pd.DataFrame]:
 
     A run has the standard columns and then any other numeric ones. NaN is not measured.
     """
-    cells = sheet.cells.set_axis(sheet.header, axis="columns")
+    cells = sheet.settled(sheet.cells).set_axis(sheet.header, axis="columns")
     cells = cells[(cells.to_numpy() != sheet.header).any(axis=1)]  # a resumed log repeats these
     if len(cells) and _last_row_is_cut(sheet):
         notes.append(f"line {cells.index[-1]} is incomplete, so it is left out.")

@@ -86,14 +86,35 @@ def train(tmp_path):
     return run
 
 
+@pytest.fixture
+def interrupted(train, monkeypatch, tmp_path):
+    """Trains with a checkpoint after round 3, and meets Ctrl-C before round 6 is logged."""
+    from tffdp.runs.writer import RunWriter
+
+    def interrupt(round_number, model):
+        if round_number == 6:
+            raise KeyboardInterrupt
+
+    def run(data, **options):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(RunWriter, "_is_checkpoint_due", lambda _, state: state.round == 3)
+            train(data, out=tmp_path / "interrupted", callback=interrupt, **options)
+        return tffdp.load_run(tmp_path / "interrupted")
+
+    return run
+
+
 @pytest.fixture(scope="session")
 def job_of():
     """The whole Keras model and the job that `train` would run, without running it."""
-    from tffdp.training import experiment, loop
+    from tffdp.training import loop
+    from tffdp.training.experiment import Experiment
 
     def build(data, plan=None, **options):
         options = {"seed": 0, "recipe": "thesis"} | ({} if plan else {"noise": 0}) | options
-        return loop.assemble(experiment.resolve(experiment.Request.of(data, plan, options)))
+        experiment, key = Experiment.of(data, plan, options), options["seed"]
+        model, objective = loop.model_of(experiment, key)
+        return model, loop.job_of(experiment, model, objective, key)
 
     return build
 

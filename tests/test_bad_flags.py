@@ -1,17 +1,19 @@
 """Every flag and keyword, with values that it cannot take."""
 
-import argparse
+import inspect
 import math
 
 import pytest
 
 import tffdp
 from tffdp.cli import flags, main
-from tffdp.training.experiment import KEYWORDS
 
-PARSER = argparse.ArgumentParser()
-flags.add_those_of_a_run(PARSER)
-TYPES = {action.dest: action.type for action in PARSER._actions if action.type}
+KEYWORDS = sorted(
+    inspect.signature(tffdp.train).parameters.keys() - {"resume", "overwrite", "progress", "data"}
+)
+TYPES = {
+    f[2:].replace("-", "_"): kind for f, (kind, _) in flags.OF_SETTINGS.items() if kind is not bool
+}
 MAY_BE_ZERO = {
     *("val_fraction", "split_seed", "test_fraction", "noise", "count_noise", "participation_seed"),
     *("seed", "client_lr", "client_momentum", "weight_decay", "prox_mu", "server_lr"),
@@ -47,7 +49,7 @@ def refusal(command, capsys):
 @pytest.mark.parametrize("name", TYPES)
 def test_train_names_the_flag_and_writes_nothing(name, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    command = f"train --data digits {NEEDS.get(name, '')}"
+    command = f"train --data digits --recipe thesis {NEEDS.get(name, '')}"
     command += "" if name in ("epsilon", "noise_ratio") else " --noise 1"
     for value in bad_values(name):
         message = refusal(f"{command} --{name.replace('_', '-')}={value}", capsys)
@@ -68,10 +70,10 @@ def test_planning_names_the_flag(command, capsys):
             assert flag[2:] in refusal(f"{command} {flag}={value}", capsys)
 
 
-@pytest.mark.parametrize("name", [*KEYWORDS, "plan", "out", "root"])
+@pytest.mark.parametrize("name", KEYWORDS)
 def test_a_keyword_of_the_wrong_kind(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    budget = {} if name in ("epsilon", "noise_ratio") else {"noise": 1}
+    budget = {"recipe": "thesis"} | ({} if name in ("epsilon", "noise_ratio") else {"noise": 1})
     for value in (math.nan, [None], {"a": 1}, object(), 2j):
         with pytest.raises(tffdp.UsageError):
             tffdp.train("digits", **budget | {name: value})

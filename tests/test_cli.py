@@ -13,8 +13,8 @@ import pytest
 
 import tffdp
 from tffdp.cli import main
-from tffdp.training.experiment import KEYWORDS
 
+KEYWORDS = set(inspect.signature(tffdp.train).parameters) - {"plan"}
 TFFDP = [sys.executable, "-m", "tffdp"]
 
 
@@ -24,13 +24,12 @@ def test_every_keyword_but_a_function_has_a_flag_and_the_common_ones_come_first(
     shown = re.findall(r"^  --([\w-]+)", capsys.readouterr().out.replace("_", "-"), re.MULTILINE)
     shown = [flag.replace("-", "_") for flag in shown]
     assert set(KEYWORDS) - set(shown) == {"transform_update", "server_step", "callback"}
-    assert shown.index("epsilon") < shown.index("recipe") < 16 < shown.index("count_noise")
+    assert shown.index("epsilon") < shown.index("recipe") < 20 < shown.index("count_noise")
 
 
 @pytest.mark.parametrize("function", [tffdp.train, tffdp.load, tffdp.calibrate])
 def test_help_shows_every_keyword_with_its_type_and_meaning(function):
     parameters = inspect.signature(function).parameters
-    assert function is not tffdp.train or set(KEYWORDS) < set(parameters)
     for name, parameter in parameters.items():
         assert parameter.kind != parameter.VAR_KEYWORD and parameter.annotation != parameter.empty
         assert re.search(rf"\b{name}: \S+ \S|`{name}`", function.__doc__), name
@@ -92,15 +91,17 @@ assert "tensorflow" not in sys.modules and "keras" not in sys.modules
 @pytest.mark.exhaustive
 def test_a_killed_run_resumes_in_a_new_process_as_if_unbroken(tmp_path):
     command = "train --data digits --clients 111 --cohort 10 --noise 1 --rounds 100 --seed 5"
-    command = [*command.split(), "--no-progress", "--out"]
+    command = [*command.split(), "--recipe", "thesis", "--no-progress", "--out"]
     assert main([*command, str(tmp_path / "whole")]) == 0
     pause = """
 import sys, time, tffdp.cli
-from tffdp.privacy import samplers
 from tffdp.runs import writer
 writer._LEAST_SECONDS_BETWEEN_CHECKPOINTS, writer._MOST_SHARE_FOR_CHECKPOINTS = 0, 1e9
-draw = samplers.draw_cohort
-samplers.draw_cohort = lambda plan, key, t: draw(plan, key, t) if t < 50 else time.sleep(100)
+log_row = writer.RunWriter.log_row
+def pausing(self, row):
+    log_row(self, row)
+    time.sleep(100 if row["round"] == 50 else 0)
+writer.RunWriter.log_row = pausing
 tffdp.cli.main(sys.argv[1:])
 """
     with subprocess.Popen([sys.executable, "-c", pause, *command, tmp_path / "broken"]) as python:
@@ -127,7 +128,9 @@ tffdp.cli.main(sys.argv[1:])
 @pytest.mark.exhaustive
 def test_the_main_experiment(real_data, tmp_path, capsys):
     command = "train --data mnist --clients 3383 --epsilon 3 --rounds 100 --noise-ratio 0.01"
-    assert main([*command.split(), "--seed", "0", "--out", str(tmp_path)]) == 0
+    assert (
+        main([*command.split(), "--recipe", "thesis", "--seed", "0", "--out", str(tmp_path)]) == 0
+    )
     run = tffdp.load_run(tmp_path)
     assert (run.plan.cohort, run.plan.noise_multiplier) == (95, 0.95)
     assert run.epsilon == pytest.approx(2.9735, abs=1e-4) and run.test_acc >= 0.85

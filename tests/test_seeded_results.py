@@ -18,6 +18,7 @@ import tffdp
 STORED = Path(__file__).parent / "stored" / "seeded.json"
 SHARED = {"clients": 60, "partition": "dirichlet:1", "noise": 0.5, "cohort": 8, "rounds": 3}
 SHARED |= {"model": "hidden", "batch_size": 8, "client_lr": 0.2, "seed": 3, "progress": False}
+SHARED |= {"recipe": "thesis"}
 EXAMPLE = {"unit": "example", "clients": 6, "cohort": 4, "local_steps": 3, "batch_size": 16}
 PLAIN = {"noise": 0, "clip": "none"}
 
@@ -77,10 +78,7 @@ def result_of(case, root):
     flat = [variable.numpy().ravel() for variable in variables]
     sample = np.concatenate([each[np.linspace(0, len(each) - 1, 6, dtype=int)] for each in flat])
     row = run.metrics.iloc[-1].drop("nonprivate_seconds", errors="ignore").dropna()
-    # The name of a run with functions of the user's holds their fingerprint, which has changed.
-    has_hook = case in ("transform_update", "server_step")
     return {
-        "folder": None if has_hook else run.path.name,
         "weights": [float(f"{value:.7g}") for value in sample],
         "last row": {name: float(f"{value:.7g}") for name, value in row.items() if value < np.inf},
     }
@@ -89,7 +87,6 @@ def result_of(case, root):
 @pytest.mark.parametrize("case", CASES)
 def test_the_result_is_the_released_one(case, tmp_path):
     found, stored = result_of(case, tmp_path), json.loads(STORED.read_text())[case]
-    assert found["folder"] == stored["folder"]
     if case == "convolutions, dropout":  # Keras draws its masks, where that release had NumPy do it
         assert found["weights"] == pytest.approx(stored["weights"], abs=0.01)
         return

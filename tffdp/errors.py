@@ -6,7 +6,6 @@ import math
 import numbers
 import re
 from collections.abc import Collection, Sequence
-from pathlib import Path
 
 
 class UsageError(ValueError):
@@ -44,9 +43,13 @@ def one_of(name: str, value: object, choices: Collection[str]) -> str:
     typed = str(value).strip().lower()
     if typed in choices:
         return typed
-    close = difflib.get_close_matches(typed, choices, n=1)
-    hint = f" Did you mean {close[0]!r}?" if close else ""
-    raise UsageError(f"Unknown {name} {value!r}.{hint} Choose from: {', '.join(choices)}.")
+    close = difflib.get_close_matches(typed, choices, n=1, cutoff=0.6)
+    words = set(typed.split("_"))
+    close = close or sorted((each for each in choices if words & set(each.split("_"))), key=len)
+    hint = f" Did you mean {' or '.join(map(repr, close[:4]))}?" if close else ""
+    if len(choices) <= 30:
+        hint += f" Choose from: {', '.join(choices)}."
+    raise UsageError(f"Unknown {name} {value!r}.{hint}")
 
 
 def first_line(error: Exception) -> str:
@@ -63,8 +66,5 @@ def listing(names: Sequence[object]) -> str:
 def require_library(library: str, *, extra: str) -> None:
     """Says how to install `library` if it is missing, and does not spend seconds loading it."""
     if importlib.util.find_spec(library) is None:
-        kit = Path(__file__).parents[1]
-        is_copy = (kit / "requirements-tff.txt").is_file()
-        command = f'pip install -e "{kit}[{extra}]"' if is_copy else f'pip install ".[{extra}]"'
-        where = "" if is_copy else " from a copy of tffdp's repository"
-        raise UsageError(f"tffdp {extra} needs {library}. Install it{where}: {command}")
+        command = f'pip install ".[{extra}]"'
+        raise UsageError(f"tffdp {extra} needs {library}. In tffdp's repository, run: {command}")

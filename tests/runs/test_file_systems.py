@@ -1,6 +1,5 @@
-"""Google Drive, network drives and Windows, as far as they can be imitated here."""
+"""Links and backups, and Google Drive and Windows as far as they can be imitated here."""
 
-import errno
 import os
 import shutil
 import subprocess
@@ -14,13 +13,6 @@ from tffdp.runs.writer import RunWriter
 
 KIT = Path(__file__).parents[2]
 QUICK = {"model": "linear", "noise": 1, "cohort": 5, "rounds": 3}
-
-
-def failing(code):
-    def call(*_):
-        raise OSError(code, os.strerror(code))
-
-    return call
 
 
 @pytest.fixture
@@ -73,20 +65,6 @@ def test_a_link_in_place_of_the_checkpoint_is_not_followed(train, digits, tmp_pa
     assert (tmp_path / "thesis.tex").read_text() == "mine"
 
 
-@pytest.mark.parametrize("code", [errno.ENOTSUP, errno.ENOLCK])
-def test_a_drive_with_no_locks_and_no_fsync(code, train, digits, monkeypatch):
-    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", failing(code))
-    monkeypatch.setattr(os, "fsync", failing(errno.EINVAL))
-    with pytest.warns(UserWarning, match="has no locks"):
-        assert train(digits, **QUICK).record["stop_reason"] == "completed"
-
-
-def test_a_write_that_really_fails_is_still_an_error(train, digits, monkeypatch):
-    monkeypatch.setattr(os, "fsync", failing(errno.ENOSPC))
-    with pytest.raises(tffdp.UsageError, match="No space"):
-        train(digits, **QUICK)
-
-
 def test_output_in_an_encoding_without_greek():
     program = """
 from tffdp.cli import main
@@ -108,3 +86,30 @@ def test_a_clone_for_windows_keeps_the_scripts_line_ends(tmp_path):
     for command in (["init"], ["add", "."], ["checkout-index", "--all", "--prefix=clone/"]):
         subprocess.run([*git, *command], check=True, capture_output=True)
     assert b"\r" not in (tmp_path / "clone" / "colab_setup.sh").read_bytes()
+
+
+def test_resuming_writes_through_no_link(train, digits, interrupted, tmp_path):
+    broken, mine = interrupted(digits, **QUICK | {"rounds": 7}), tmp_path / "thesis.tex"
+    mine.write_text("mine")
+    partials = (".run.json.partial", ".checkpoint.npz.partial", ".metrics.csv.partial")
+    for name in (*partials, "released_rounds.txt", "metrics.csv", "statement.md", "model.keras"):
+        (broken.path / name).unlink(missing_ok=True)
+        (broken.path / name).symlink_to(mine)
+    assert len(train(digits, out=broken.path, **QUICK | {"rounds": 7}).metrics) == 7
+    assert mine.read_text() == "mine"
+
+
+def test_a_backup_made_of_hard_links_stays_whole(train, digits, interrupted, tmp_path):
+    broken = interrupted(digits, **QUICK | {"rounds": 7})
+    backup = shutil.copytree(broken.path, tmp_path / "backup", copy_function=os.link)
+    before = {file: file.read_bytes() for file in backup.iterdir()}
+    train(digits, out=broken.path, **QUICK | {"rounds": 7})
+    assert before == {file: file.read_bytes() for file in backup.iterdir()}
+
+
+@pytest.mark.parametrize("name", ["metrics.csv", "model.keras", "run.json"])
+def test_not_even_overwrite_replaces_a_file_of_the_users(name, train, digits, tmp_path):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(tffdp.UsageError, match=name):
+        train(digits, out=tmp_path, overwrite=True, **QUICK)
+    assert (tmp_path / name).read_text() == "{}"

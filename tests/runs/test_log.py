@@ -56,8 +56,12 @@ def test_a_bad_row_is_refused_and_not_written(tmp_path, round_number, values):
     assert len(pd.read_csv(log.path)) == 1
 
 
-def test_a_log_is_not_overwritten_unasked(tmp_path):
+def test_only_a_log_is_overwritten_and_only_if_asked(tmp_path):
     (tmp_path / "log.csv").write_text("mine")
     with pytest.raises(UsageError, match="exists"):
-        CsvLogger(tmp_path / "log.csv")
+        CsvLogger(tmp_path / "log.csv", overwrite=True)
     assert (tmp_path / "log.csv").read_text() == "mine"
+    CsvLogger(tmp_path / "ours.csv").write(1)
+    with pytest.raises(UsageError, match="overwrite"):
+        CsvLogger(tmp_path / "ours.csv")
+    assert pd.read_csv(CsvLogger(tmp_path / "ours.csv", overwrite=True).path).empty

@@ -2,7 +2,6 @@ import json
 import math
 
 import filelock
-import keras
 import pytest
 
 import tffdp
@@ -21,7 +20,7 @@ def test_the_run_folder(train, digits):
     assert metrics.dropna(subset="val_acc")["round"].tolist() == [5, 7]
     assert tuple(metrics.sigma) == run.plan.noise_multipliers
     assert tuple(metrics.epsilon) == run.plan.epsilons
-    expected = {"format": 1, "data": "digits", "unit": "client", "clients": 54, "cohort": 10}
+    expected = {"format": 2, "data": "digits", "unit": "client", "clients": 54, "cohort": 10}
     expected |= {
         "rounds": 7,
         "stop_reason": "completed",
@@ -92,22 +91,6 @@ def test_the_same_call_reloads_and_another_is_refused(train, digits, tmp_path):
     assert (out / "notes.txt").read_text() == "mine"
 
 
-def test_folders_are_named_from_the_settings(train, digits, tmp_path):
-    def folder(factor):
-        def model():
-            return keras.Sequential([keras.Input((64,)), keras.layers.Dense(10)])
-
-        options = {
-            "model": model,
-            "transform_update": lambda update: [factor[0] * u for u in update],
-        }
-        run = train(digits, out=None, root=tmp_path, seed=None, **(QUICK | options))
-        assert "initial weights" in run.statement() and "transform_update" in run.statement()
-        return run.path
-
-    assert folder([1]) == folder([1]) != folder([2])
-
-
 def test_other_peoples_files_and_other_processes_are_respected(train, digits, tmp_path):
     with filelock.FileLock(tmp_path / ".lock"), pytest.raises(UsageError, match="Another process"):
         train(digits, out=tmp_path, **QUICK)
@@ -123,6 +106,7 @@ def test_other_peoples_files_and_other_processes_are_respected(train, digits, tm
     [
         ({"epsilon": 3}, "not both"),
         ({"client_rl": 1}, "Did you mean 'client_lr'"),
+        ({"noise_multiplier": 1}, r"Did you mean 'noise'[^:]*$"),
         ({"client_lr": math.nan}, "client_lr"),
         ({"batch_size": 0}, "batch_size"),
         ({"seed": -1}, "seed"),
@@ -152,3 +136,11 @@ def test_a_plan_must_match_the_data_and_the_options(train, digits):
         train(digits, plan)
     with pytest.raises(UsageError, match="already fixes noise"):
         train(digits, plan, noise=0)
+
+
+def test_folders_are_named_from_the_settings_and_found_again(train, digits, tmp_path):
+    def folder(**change):
+        return train(digits, out=None, root=tmp_path, **QUICK | change).path
+
+    assert folder() == folder() == folder(eval_every=5) != folder(eval_every=2)
+    assert folder(seed=1).name == folder().name.replace("seed0", "seed1")

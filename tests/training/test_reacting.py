@@ -88,7 +88,7 @@ def test_a_round_done_again_keeps_its_noise_whatever_the_rule_says(train, digits
         if round_number == stop.get("at"):  # the model is out, and its row is not yet logged
             raise KeyboardInterrupt
 
-    options = {"out": tmp_path / "run", "callback": callback, **QUICK}
+    options = {"out": tmp_path / "run", "callback": callback, "resume": True, **QUICK}
     options["react"] = lambda *_: np.random.default_rng().uniform(1, 2)
     for stop["at"] in (4, 2):
         with pytest.raises(KeyboardInterrupt):
@@ -119,10 +119,10 @@ def test_plateau_lasts_the_run_and_has_no_joint_cost(digits, tmp_path):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"accountant": "pld"}, "Rényi filter"),
-        ({"mechanism": "tree"}, "Rényi filter"),
-        ({"unit": "example", "cohort": 2}, "Rényi filter"),
-        ({"noise": 0}, "Rényi filter"),
+        ({"accountant": "pld"}, "react needs"),
+        ({"mechanism": "tree"}, "react needs"),
+        ({"unit": "example", "cohort": 2}, "react needs"),
+        ({"noise": 0}, "react needs"),
         ({"clients": 20}, "protected clients"),
         ({"val_fraction": 0}, "validation data"),
         ({"react": "platoo"}, "Did you mean 'plateau'"),

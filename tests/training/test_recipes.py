@@ -8,13 +8,12 @@ import pytest
 import tffdp
 from tffdp.data.pool import CHARACTERS
 from tffdp.errors import UsageError
-from tffdp.training import recipes
-from tffdp.training.experiment import Request, resolve
+from tffdp.training.experiment import Experiment
 
 
 def best(data, plan=None, **options):
     """The plan, model and settings that the recipe chooses."""
-    chosen = resolve(Request.of(data, plan, options | {"recipe": "best"}))
+    chosen = Experiment.of(data, plan, options)
     return chosen.plan, chosen.settings.model, chosen.settings
 
 
@@ -82,6 +81,7 @@ def test_small_clients_use_full_batches_at_example_level(ragged):
 def test_updates_are_normalised(path_of, toy):
     data = toy([([[1, 0], [0, 1], [1, 1]], [0, 1, 1])])
     options = {"noise": 0, "rounds": 4, "server_momentum": 0, "server_decay": 0, "server_lr": 0.1}
+    options |= {"clip": 1}
     steps = np.diff(path_of(data, recipe="best", **options), axis=0)
     np.testing.assert_allclose(np.linalg.norm(steps, axis=1), 0.1, rtol=1e-4)
 
@@ -145,8 +145,8 @@ def test_a_misspelt_recipe_gets_a_suggestion(digits):
 
 def test_choosing_settings_does_not_load_tensorflow():
     script = (
-        "import sys; from tffdp.training.experiment import Request, resolve;"
-        "resolve(Request.of('digits', None, {})); assert 'tensorflow' not in sys.modules"
+        "import sys; from tffdp.training.experiment import Experiment;"
+        "Experiment.of('digits', None, {}); assert 'tensorflow' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
 
@@ -170,26 +170,39 @@ def test_only_many_writers_of_both_letter_cases_get_the_moments(digits):
     assert models == ["edges-moments", "edges", "edges"]
 
 
-def test_a_stored_run_keeps_the_model_that_best_gave_it(tmp_path, monkeypatch):
-    letters = as_letters(tffdp.load("digits", clients=1200))
+@pytest.mark.parametrize(
+    "keyword",
+    [
+        {"eval_every": 5},
+        {"client_lr": 0.1},
+        {"client_lr": 0.001},
+        {"server_lr": 0.01},
+        {"server_lr": 100},
+        {"clip": 0.01},
+        {"clip": "adaptive"},
+        {"batch_size": 2},
+        {"schedule": "cosine"},
+        {"algorithm": "fednova"},
+        {"model": "logistic"},
+    ],
+    ids=str,
+)
+def test_one_ordinary_keyword_still_gives_a_useful_model(train, keyword):
+    run = train("digits", recipe=None, accountant="rdp", rounds=20, **keyword)
+    assert run.record["recipe"] == "best" and run.test_acc > 0.8
+    assert keyword.items() <= run.record.items()
 
-    def stop(round_number, model):
-        if round_number == 2:
-            raise KeyboardInterrupt
 
-    call = {"recipe": "best", "epsilon": 8, "rounds": 3, "seed": 0, "progress": False}
-    with monkeypatch.context() as earlier_release:
-        earlier_release.setattr(recipes, "_best_model", lambda data: "edges")
-        whole = tffdp.train(letters, root=tmp_path / "whole", **call)
-        with pytest.raises(KeyboardInterrupt):
-            tffdp.train(letters, out=tmp_path / "cut", callback=stop, **call)
+@pytest.mark.parametrize("unit", ["client", "example"])
+@pytest.mark.parametrize("rate", ["client_lr", "server_lr"])
+def test_one_rate_changes_the_step_by_a_factor_of_three_at_most(unit, rate):
+    def step(**given):
+        plan, _, settings = best(table(100), noise=5, unit=unit, **given)
+        return settings.server_lr * (plan.clip if unit == "client" else settings.client_lr)
 
-    assert tffdp.train(letters, root=tmp_path / "whole", **call).path == whole.path
-    resumed = tffdp.train(letters, out=tmp_path / "cut", **call)
-    assert (resumed.record["model"], resumed.test_loss) == ("edges", whole.test_loss)
-
-    asked_for = tffdp.train(letters, root=tmp_path / "new", model="edges", **call)
-    new = tffdp.train(letters, root=tmp_path / "new", **call)
-    assert new.path != asked_for.path and new.record["model"] == "edges-moments"
-    x, y = letters.test[0]
-    assert np.mean(new.predict(x) == np.array(CHARACTERS)[y]) == pytest.approx(new.test_acc)
+    own = getattr(best(table(100), noise=5, unit=unit)[2], rate)
+    steps = np.array([step(**{rate: own * factor}) for factor in (1e-3, 2, 1e3)]) / step()
+    if (unit, rate) == ("client", "client_lr"):  # updates are cut to the clip, whatever the rate
+        assert steps == pytest.approx([1, 1, 1], rel=0.02)
+    else:
+        assert steps == pytest.approx([1 / 3, 2, 3], rel=0.02)

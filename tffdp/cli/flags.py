@@ -1,88 +1,72 @@
-"""The flags, made from the settings' declarations. The library checks their values."""
+"""The flags. A setting's comes from its declaration, and the library checks the values."""
 
 import argparse
-import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Collection
+from typing import Any, NoReturn
 
-from tffdp.algorithms.settings import ClientSettings, RoundSettings, ServerSettings
 from tffdp.data import NAMES, DataOptions
-from tffdp.declarations import Declaration, declarations
-from tffdp.training.settings import PlanOptions, RunSettings
+from tffdp.declarations import declarations
+from tffdp.errors import UsageError
+from tffdp.training.settings import Settings
 
-_GROUPS = {
-    "privacy": PlanOptions,
-    "data": DataOptions,
-    "the run": RunSettings,
-    "the clients": ClientSettings,
-    "the server": ServerSettings,
-    "the algorithm": RoundSettings,
+_PLAIN_TYPES = {"int": int, "float": float, "str": str, "bool": bool}
+# The arguments that are no setting of a run: each one's type and meaning. A list may be repeated.
+_ARGUMENTS: dict[str, tuple[type, str]] = {
+    "run": (str, "A finished run's folder."),
+    "paths": (list, "Runs, folders of them, or CSV files."),
+    "file": (str, "A TOML file: fixed settings, then [grid] or [[cases]]."),
+    "study": (str, "Its name. docs/studies.md describes each."),
+    "--data": (str, f"A path, or one of {', '.join(NAMES)}."),
+    "--like": (str, "Repeat this run. Other flags change it."),
+    "--out": (str, "The folder to write."),
+    "--root": (str, "Where a run with no --out goes (default runs)."),
+    "--resume": (bool, "Pick up a run with code of your own, which you have not edited."),
+    "--overwrite": (bool, "Replace what tffdp has written there before."),
+    "--progress": (bool, "Show a bar (default on)."),
+    "--json": (bool, "Print one JSON object."),
+    "--canaries": (int, "How many (default a third of the clients, up to 1,000)."),
+    "--label": (list, "Rename a run, as OLD=NEW."),
+    "--plot": (list, "Draw only this kind, or this column of the logs."),
+    "--width": (float, "Of each plot, in inches."),
+    "--font-size": (float, "In points."),
+    "--against": (str, "The other run (default a twin with no noise)."),
+    "--examples": (int, "How many test examples to explain (default 20)."),
+    "--port": (int, "On 127.0.0.1 (default 8501)."),
+    "--all-interfaces": (bool, "For use in a container."),
+    "--ray": (str, "Run on the Ray cluster at this address."),
+    "--scale": (str, "quick, standard (the default), main or paper."),
 }
-_PLAIN_TYPES: dict[str, Callable[[str], object]] = {
-    "int": int,
-    "float": float,
-    "str": str,
-    "bool": bool,
-}
 
 
-def add_those_of_a_run(
-    parser: argparse.ArgumentParser, *, needs_data: bool = True
-) -> argparse._ArgumentGroup:
-    """Returns the first group, that of the common flags."""
-    common = parser.add_argument_group("common flags")
-    common.add_argument(
-        "--data", required=needs_data, help=f"A path, or one of {', '.join(NAMES)}."
-    )
-    done = set()
-    for title, settings in _GROUPS.items():
-        group = parser.add_argument_group(title)
-        for field, declaration in declarations(settings):
-            if field.name not in done:
-                done.add(field.name)
-                _add(common if declaration.is_common else group, field, declaration)
-    add_progress(parser)
-    return common
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See {self.prog} --help.")
 
 
-def add_some(
-    parser: argparse.ArgumentParser, required: Collection[str], optional: Collection[str]
-) -> None:
-    for field, declaration in declarations(*_GROUPS.values()):
-        if field.name in (*required, *optional):
-            _add(parser, field, declaration, required=field.name in required)
+def _of_settings() -> dict[str, tuple[Any, str]]:
+    """The common ones come first. A setting that takes only a function has no flag."""
+    flags = {}
+    for field, declared in sorted(
+        declarations(Settings, DataOptions), key=lambda d: not d[1].is_common
+    ):
+        annotation = getattr(field.type, "__name__", str(field.type)).removesuffix(" | None")
+        if parse := declared.parse or _PLAIN_TYPES.get(annotation):
+            flags["--" + field.name.replace("_", "-")] = (parse, declared.meaning)
+    return flags
 
 
-def add_finished_run(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a finished run's folder")
-    parser.add_argument("--data", metavar="PATH", help="the run's data, if it came from a path")
-    parser.add_argument("--test", metavar="PATH", help="the run's own test set, if it had one")
+OF_SETTINGS = _of_settings()
 
 
-def add_logs(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "paths", nargs="+", metavar="PATH", help="runs, folders of them, or CSV files"
-    )
-    parser.add_argument("--label", action="append", metavar="OLD=NEW", help="rename a run")
-
-
-def add_progress(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--progress", action=argparse.BooleanOptionalAction, help="show a bar (on)")
-
-
-def _add(
-    group: argparse._ActionsContainer,
-    field: dataclasses.Field,
-    declaration: Declaration,
-    *,
-    required: bool = False,
-) -> None:
-    annotation = getattr(field.type, "__name__", str(field.type))
-    parse = declaration.parse or _PLAIN_TYPES.get(annotation.removesuffix(" | None"))
-    flag, text = "--" + field.name.replace("_", "-"), declaration.meaning.replace("%", "%%")
-    if parse is bool:
-        group.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
-    elif parse:  # a setting that takes only a function has no flag
-        metavar = (
-            "N" if parse is int else "X" if parse is float else "TEXT" if parse is str else "VALUE"
-        )
-        group.add_argument(flag, type=parse, help=text, required=required, metavar=metavar)
+def add(parser: argparse.ArgumentParser, names: Collection[str], *, required: bool) -> None:
+    for name in names:
+        kind, meaning = (_ARGUMENTS | OF_SETTINGS)[name]
+        is_flag = name.startswith("-")
+        how: dict[str, Any] = {"type": kind}
+        if kind is bool:
+            how = {"action": argparse.BooleanOptionalAction}
+        elif kind is list:
+            how = {"action": "append"} if is_flag else {"nargs": "+"}
+        if is_flag:
+            how["required"] = required
+        parser.add_argument(name, help=meaning.replace("%", "%%"), **how)

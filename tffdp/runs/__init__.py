@@ -1,1 +1,1 @@
-"""Run folders: writing and reading them. Nothing here imports TensorFlow."""
+"""Run folders: reading them, and writing them so that no crash loses one."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,11 +10,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tffdp.errors import UsageError, real_number
+from tffdp.paths import write_whole
 from tffdp.privacy.accounting.renyi_filter import RenyiFilter
 from tffdp.privacy.accounting.search import MOST_NOISE
-from tffdp.privacy.plan import Plan
-from tffdp.runs import folder
-from tffdp.runs.run import CHOSEN_NOISE, read_metrics
+from tffdp.runs.checkpoint import AFRESH
+from tffdp.runs.log import Log
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -39,30 +40,32 @@ RULES: dict[str, Rule] = {"plateau": plateau}
 
 
 class Reaction:
-    """A run's rule and filter. Each choice is on disk before its round starts.
+    """A run's rule and filter. Each choice is in `file` before its round starts.
 
     So a round that is done again keeps it: the same draw at two scales would give the sum away.
     """
 
-    def __init__(
-        self, rule: str | Rule, plan: Plan, rounds: int, path: Path, *, resumes: bool
-    ) -> None:
+    def __init__(self, rule: str | Rule, budget: RenyiFilter, file: Path) -> None:
         self._rule = RULES[rule] if isinstance(rule, str) else rule
-        self._path, self._chosen = path, folder.read_chosen_noise(path) if resumes else []
-        self.filter = RenyiFilter(plan, rounds)
-        if not all(map(self.filter.admit, self._chosen)):
-            raise UsageError(f"{path / CHOSEN_NOISE} passes the budget. {folder.AFRESH}")
+        self._budget, self._file = budget, file
+        try:
+            self._chosen = json.loads(file.read_bytes()) if file.exists() else []
+            if not all(map(budget.admit, self._chosen)):
+                raise ValueError("it passes the budget")
+        except (ValueError, TypeError) as error:
+            raise UsageError(f"{file} is damaged: {error}. {AFRESH}") from None
 
-    def noise(self, round_: int, weights: list[np.ndarray]) -> float | None:
-        """The round's noise multiplier, or None if the filter ends the run."""
-        if round_ > len(self._chosen):
-            raise UsageError(f"{self._path / CHOSEN_NOISE} is gone. {folder.AFRESH}")
-        if round_ == len(self._chosen):
-            log = read_metrics(self._path).filter(_SAFE_COLUMNS)
-            choice = self._rule(log, weights, self.filter.even_noise())
+    def noise(self, log: Log, weights: list[np.ndarray]) -> float | None:
+        """The next round's noise multiplier, or None if the filter ends the run."""
+        if len(log.rows) > len(self._chosen):
+            raise UsageError(f"{self._file} is gone. {AFRESH}")
+        if len(log.rows) == len(self._chosen):
+            choice = self._rule(
+                log.frame().filter(_SAFE_COLUMNS), weights, self._budget.even_noise()
+            )
             choice = real_number("The noise that react returns", choice, below=MOST_NOISE)
-            if not self.filter.admit(choice):
+            if not self._budget.admit(choice):
                 return None
             self._chosen.append(choice)
-            folder.write_chosen_noise(self._path, self._chosen)
-        return self._chosen[round_]
+            write_whole(self._file, json.dumps(self._chosen).encode())
+        return self._chosen[len(log.rows)]

@@ -1,13 +1,11 @@
-"""The keywords of `train` that are not the data's. Each is declared here, and nowhere else.
+"""The keywords of `train` that neither the data, the plan nor a round declares.
 
-The defaults are those of the thesis recipe at client level.
+The defaults are those of the recipe `thesis` at client level. `best` replaces most of them.
 """
-
-from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Union
+from typing import Any
 
 from tffdp.algorithms.settings import RoundSettings
 from tffdp.declarations import (
@@ -20,21 +18,52 @@ from tffdp.declarations import (
     switch,
     whole,
 )
-from tffdp.errors import UsageError, whole_number
-from tffdp.privacy.display import format_epsilon
-from tffdp.privacy.mechanisms import per_client
-from tffdp.privacy.plan import MOST_ROUNDS, Plan, PrivacyOptions
+from tffdp.errors import UsageError, one_of, real_number
+from tffdp.models import AnyModel
+from tffdp.privacy import per_client
+from tffdp.privacy.plan import MOST_ROUNDS, PrivacyOptions
 from tffdp.training import reacting
-from tffdp.training import setting_checks as checks
-from tffdp.training.recipes import RECIPES
 
-if TYPE_CHECKING:
-    import keras
-
-AnyModel = Union[str, "keras.Model", Callable[[], "keras.Model"]]
-
+RECIPES = ("best", "thesis")
 _count = whole(most=10**7)
-_at_least_zero = positive(zero=True)
+
+
+def _name_or_code(name: str, value: object) -> object:
+    """The rest is checked when the model is built, which takes Keras."""
+    if not (isinstance(value, str) or callable(value)):
+        raise UsageError(f"{name} takes a name, a Keras object or a function, not {value!r}.")
+    return value.strip() if isinstance(value, str) else value
+
+
+def _model(name: str, value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else _name_or_code(name, value)
+
+
+def _metrics(name: str, value: object) -> object:
+    several = value if isinstance(value, list | tuple) else [value]
+    return [_name_or_code(name, each) for each in several] or None
+
+
+def _class_weight(name: str, value: object) -> object:
+    if not isinstance(value, Mapping):
+        raise UsageError(
+            f"{name} must be a dict of constants, such as {{0: 1, 1: 5}}, not {value!r}. Weights "
+            "that were worked out from the labels would not be covered by ε."
+        )
+    return {str(k): real_number(f"{name} of {k}", w, zero=True) for k, w in value.items()} or None
+
+
+def _weights_by_name(text: str) -> dict[str, float]:
+    pairs = (pair.rsplit("=", 1) for pair in text.split(","))
+    return {name.strip(): float(weight) for name, weight in pairs}
+
+
+def _rule(name: str, value: object) -> object:
+    return (
+        one_of(name, value, reacting.RULES)
+        if isinstance(value, str)
+        else function_of(3)(name, value)
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,13 +78,10 @@ class PlanOptions(PrivacyOptions, Overridable):
         common=True,
     )
     noise: float | None = setting(
-        "A fixed noise multiplier, instead of a budget. 0 is not private.", _at_least_zero
+        "A fixed noise multiplier, instead of a budget. 0 is not private.", positive(zero=True)
     )
     rounds: int = setting(
-        "The length of the plan (default for train: the recipe's).",
-        whole(most=MOST_ROUNDS),
-        default=100,
-        common=True,
+        "The length of the plan.", whole(most=MOST_ROUNDS), default=100, common=True
     )
     cohort: int | Sequence[int] | Callable[[int, int], int] | None = setting(
         "The clients in a round, on average (default: chosen for the population).",
@@ -73,16 +99,15 @@ class RunSettings(Overridable):
     """What is trained, when the run ends, and what it logs."""
 
     recipe: str = setting(
-        f"A bundle of defaults: {' or '.join(RECIPES)}. Default: thesis, a published recipe for "
-        "thousands of clients. If you give only data and a budget, few clients get best.",
+        "What fills in the settings that you leave out: best (the default) or thesis.",
         choice(RECIPES),
-        default="thesis",
+        default="best",
         common=True,
     )
     model: AnyModel = setting(
         "A name such as mlp, linear or cnn. In Python, also a Keras 3 model or a function that "
         "returns one (default: the recipe's).",
-        checks.model,
+        _model,
         default="thesis",
         parse=str,
         common=True,
@@ -90,24 +115,21 @@ class RunSettings(Overridable):
     loss: str | Callable | None = setting(
         "A Keras loss, by name or in Python as an object or function (default: the one that your "
         "model was compiled with, or else cross-entropy or squared error).",
-        checks.loss,
+        _name_or_code,
         parse=str,
     )
     metrics: Sequence[str | Callable] | None = setting(
         "Keras metrics to log beside the usual ones, such as precision,recall.",
-        checks.metrics,
-        parse=lambda text: [name.strip() for name in text.split(",")],
+        _metrics,
+        parse=lambda text: text.split(","),
     )
-    class_weight: Mapping[int | str, float] | None = setting(
-        "A constant weight for some classes, by name or number, such as ill=5. At example level "
-        "the weights are divided by their maximum, and applied after clipping.",
-        checks.class_weight,
-        parse=checks.weights_by_name,
+    class_weight: Mapping[Any, float] | None = setting(
+        "A constant weight for some classes, by name or number, such as ill=5.",
+        _class_weight,
+        parse=_weights_by_name,
     )
     device: str = setting(
-        "cpu, gpu or auto (the default), which takes a GPU if the run gains by one.",
-        choice(("auto", "cpu", "gpu")),
-        default="auto",
+        "cpu, gpu or auto (the default).", choice(("auto", "cpu", "gpu")), default="auto"
     )
     engine: str = setting(
         "fast, or tff for TensorFlow Federated (default fast).",
@@ -123,45 +145,24 @@ class RunSettings(Overridable):
     react: str | reacting.Rule | None = setting(
         "Chooses each round's noise during the run, within the budget: plateau. In Python, also "
         "your function of (log, weights, the noise that would spend the rest evenly).",
-        checks.rule,
+        _rule,
         parse=str,
     )
-    max_epsilon: float | None = setting(
-        "Stop before the round that would pass this ε.", _at_least_zero
-    )
+    max_epsilon: float | None = setting("Stop before the round that would pass this ε.", positive())
     stop_after: int | None = setting("End a longer plan at this round.", _count)
-    patience: int | None = setting(
-        "Stop after this many validations without a better loss.", _count
-    )
+    patience: int | None = setting("Stop after so many validations without a better loss.", _count)
     average_last: float = setting(
-        "The model is the mean of this last share of the rounds' weights (default 0).",
-        share,
-        default=0.0,
+        "The model is the mean of this last share of the rounds' weights.", share, default=0.0
     )
     eval_every: int = setting("The rounds between validations (default 5).", _count, default=5)
     log_test: bool = setting("Log test scores at each validation.", switch, default=False)
-    callback: Callable[[int, keras.Model], dict[str, float] | None] | None = setting(
-        "Your function of (round, model). A dict that it returns adds columns to the log.",
+    callback: Callable[[int, Any], dict[str, float] | None] | None = setting(
+        "Your function of (round, Keras model). A dict that it returns adds columns to the log, "
+        "and model.stop_training = True ends the run.",
         function_of(2),
     )
 
-    def last_round(self, plan: Plan) -> tuple[int, str]:
-        """Where the run ends, as fixed before it starts, and why there."""
-        ends = [(plan.rounds, "completed")]
-        if self.stop_after is not None:
-            last = whole_number("stop_after", self.stop_after, most=plan.rounds)
-            ends.append((last, "stop_after"))
-        if self.max_epsilon is not None:
-            if plan.epsilon(1) > self.max_epsilon:
-                raise UsageError(
-                    f"The first round alone costs ε = {format_epsilon(plan.epsilon(1))}, more than "
-                    f"max_epsilon {self.max_epsilon:g}. Raise the noise or the budget, or shrink "
-                    "the cohort."
-                )
-            ends.append((plan.rounds_within(self.max_epsilon), "max_epsilon"))
-        return min(ends, key=lambda end: end[0])
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings(RoundSettings, RunSettings):
-    """All the settings of a run that are not in its plan."""
+class Settings(RoundSettings, RunSettings, PlanOptions):
+    """All the keywords of `train` but the data's. Once there is a plan, read its fields there."""

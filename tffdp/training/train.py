@@ -1,25 +1,35 @@
 """`train`: finds the run that a call stands for, and reloads, resumes or starts it."""
 
+import contextlib
+import importlib
 import os
+import re
+import secrets
 import sys
 import warnings
-from collections.abc import Iterator
+from pathlib import Path
 
-from tffdp.algorithms.settings import RoundSettings
-from tffdp.data import DataOptions, FederatedData, is_named
+from tffdp import seeds
+from tffdp.data import DataOptions
 from tffdp.declarations import keywords_from
-from tffdp.errors import TrainingWarning, UsageError
+from tffdp.errors import UsageError
 from tffdp.paths import typed_path
+from tffdp.privacy.display import span
 from tffdp.privacy.plan import Plan
-from tffdp.privacy.statement import delta_warning
-from tffdp.runs import folder, lookup, repeating
-from tffdp.runs.run import MODEL, RECORD, Run, load_run
+from tffdp.quiet import load_keras
+from tffdp.runs import checkpoint, folder
+from tffdp.runs.checkpoint import AFRESH
+from tffdp.runs.record import experiment_digest
+from tffdp.runs.run import METRICS, MODEL, RECORD, Run, load_run
 from tffdp.training import advice
-from tffdp.training.experiment import Request
-from tffdp.training.settings import PlanOptions, RunSettings
+from tffdp.training.experiment import Experiment
+from tffdp.training.repeating import experiment_like
+from tffdp.training.settings import Settings
+
+_AUTOMATIC_NAME = re.compile(r".*-[0-9a-f]{6}(-seed\d+)?")
 
 
-@keywords_from(PlanOptions, RunSettings, RoundSettings, DataOptions)
+@keywords_from(Settings, DataOptions)
 def train(
     data: object = None,
     plan: Plan | None = None,
@@ -27,89 +37,137 @@ def train(
     like: Run | str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     root: str | os.PathLike[str] = "runs",
+    resume: bool = False,
     overwrite: bool = False,
     progress: bool = True,
     **keywords: object,
 ) -> Run:
     """Trains a model under a plan, and writes a run folder.
 
-    Called again with the same data, settings and functions, it reloads a finished run or resumes an
-    unfinished one. A keyword that is left out, or None, takes the recipe's value. The defaults
-    below are those of the recipe `thesis`, which follows the study in docs/studies.md.
+    Called again with the same data and settings, it reloads a finished run or resumes an unfinished
+    one. A keyword that is left out, or None, takes the recipe's value. The defaults below are those
+    of the recipe `thesis`; `best`, the default recipe, says in one line what it chose instead.
 
     Args:
         data: A `FederatedData`, or anything that `load` takes.
         plan: From `calibrate` or `Plan`. With none, the keywords make one.
-        like: A run, or its folder, to repeat. Any other argument changes it, and None takes a
-            setting such as `seed` away. Your own data and code must be given again.
+        like: A run, or its folder, whose keywords are given again. Yours change them, and None
+            takes one such as `seed` away. Your own data and code must be given again.
         out: The run folder. By default it is under `root`, and named from the settings.
+        resume: Vouches that your own model, loss, algorithm and functions are unchanged. Only then
+            is a run that has any reloaded or resumed.
         overwrite: Starts afresh, and replaces the run in that folder.
         progress: Shows a bar.
     """
-    _check_source(data, like)
-    original = None if like is None else load_run(like.path if isinstance(like, Run) else like)
-    if original:
-        data, plan, keywords = repeating.arguments(original, data, plan, keywords)
-    elif isinstance(data, FederatedData):
-        data._notice_edits()
-    matcher = lookup.Matcher(Request.of(data, plan, keywords))
-    if out is None:
-        place = lookup.under_root(matcher, typed_path(root), overwrite=overwrite)
+    is_folder_of_run = isinstance(data, str | os.PathLike) and (typed_path(data) / RECORD).is_file()
+    if like is not None:
+        experiment = experiment_like(load_run(like), data, plan, keywords)
+    elif data is None or isinstance(data, Run) or is_folder_of_run:
+        raise UsageError("Give the data (--data), or a run to repeat with like= (--like).")
     else:
-        place = lookup.in_folder(matcher, typed_path(out), overwrite=overwrite)
-    experiment = place.experiment
-    if original:
-        _say(*_beside(original, place))
-    for caution in (*place.cautions, *advice.unused_settings(experiment)):
-        warnings.warn(caution, stacklevel=2)
+        experiment = Experiment.of(data, plan, keywords)
 
-    if run := place.finished_run:
-        folder.remove(run.path, folder.FOR_RESUMING)  # a crash at the very end may leave the key
-        _say(
-            f"Reloaded the finished run in {run.path} (recipe {experiment.settings.recipe}). To "
-            "train it again, give overwrite=True (--overwrite)."
-        )
-        if not run.model_path.exists():
-            warnings.warn(f"{run.path} has lost its {MODEL}. {folder.AFRESH}", stacklevel=2)
-    else:
-        if place.earlier:
-            _say(f"Resuming the run in {place.path} from its last checkpoint.")
-        else:
-            _say(*experiment.notices)
-        if warning := delta_warning(experiment.plan):
-            warnings.warn(warning, stacklevel=2)
-        if warning := advice.before_training(experiment):
-            warnings.warn(warning, TrainingWarning, stacklevel=2)
+    path = (
+        folder_for(experiment, typed_path(root), resume=resume) if out is None else typed_path(out)
+    )
+    return run_experiment(
+        experiment, path, resume=resume, overwrite=overwrite, progress=progress, quiet=False
+    )
 
-        from tffdp.training.loop import run_in_folder  # TensorFlow takes seconds to load
 
-        run = run_in_folder(place, overwrite=overwrite, progress=progress)
-    if warning := advice.after_training(run, experiment.data):
-        warnings.warn(warning, TrainingWarning, stacklevel=2)
+def run_experiment(
+    experiment: Experiment,
+    path: Path,
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    progress: bool = False,
+    quiet: bool = True,
+) -> Run:
+    """Reloads, resumes or trains the experiment in this folder."""
+
+    def say(message: str) -> None:
+        if not quiet:
+            print(message, file=sys.stderr)
+
+    stored = folder.stored_run(path)
+    earlier = None if overwrite else earlier_run(experiment, path, resume=resume)
+    if earlier and earlier.record["stop_reason"]:
+        folder.forget_secrets(path)  # a crash at the very end may leave the key
+        say(f"Reloaded the finished run in {path}. overwrite=True (--overwrite) trains it again.")
+        if not earlier.model_path.exists():
+            warnings.warn(f"{path} has lost its {MODEL}. {AFRESH}", stacklevel=3)
+        return earlier
+
+    load_keras()  # only now, since it takes seconds
+    from tffdp.training import loop
+
+    if experiment.settings.engine == "tff":  # if it is missing, say so before anything is replaced
+        importlib.import_module("tffdp.tff_engine.engine")
+    experiment = experiment.as_stored(earlier) if earlier else experiment
+    start = checkpoint.read(path) if earlier else None
+    if earlier and not start and experiment.settings.seed is None and (path / METRICS).exists():
+        raise UsageError(f"{path} is unfinished and has no checkpoint. {AFRESH}")
+    key = start.key if start else seeds.key_from(experiment.settings.seed)
+    model, objective = loop.model_of(experiment, key)
+    say(f"Resuming the run in {path}." if earlier else _choices(experiment, path))
+    advice.before_training(experiment)
+    job = loop.job_of(experiment, model, objective, key)
+    with folder.locked(path):
+        if folder.stored_run(path) != stored:
+            raise UsageError(f"Another process has just written {path}. Give the command again.")
+        if not earlier:
+            folder.clear(path)
+        loop.run(experiment, model, job, path, earlier, start, progress=progress)
+    advice.after_training(run := load_run(path))
     return run
 
 
-def _check_source(data: object, like: object) -> None:
-    if data is None and like is None:
-        raise UsageError("Give the data (--data), or a run to repeat with like= (--like).")
-    is_run = isinstance(data, Run)
-    if isinstance(data, str | os.PathLike) and not is_named(str(data)):
-        is_run = os.path.isfile(typed_path(data) / RECORD)  # noqa: PTH113
-    if is_run:
+def earlier_run(experiment: Experiment, path: Path, *, resume: bool = False) -> Run | None:
+    """The run in this folder, if there is one. One that may not be this experiment is refused."""
+    run, replacing = folder.stored_run(path), "overwrite=True (--overwrite) replaces it"
+    if run and (found := experiment.differences_from(run)):
         raise UsageError(
-            "That is a run, where data is needed. To repeat it, give like=RUN (--like RUN). To "
-            "resume it, also give its folder as out= (--out)."
+            f"{path} holds another run: {'; '.join(found)}. Give its settings to pick it up again, "
+            f"or choose another folder; {replacing}."
         )
+    if run and _needs_vouching(run) and not resume:
+        raise UsageError(
+            f"{path} holds a run with code of your own, and tffdp cannot tell if you have edited "
+            f"it. If you have not, resume=True (--resume) picks the run up again; {replacing}."
+        )
+    return run
 
 
-def _beside(original: Run, place: lookup.Place) -> Iterator[str]:
-    """All that the changes have led to, since a recipe may answer one with several others."""
-    if differences := place.identity.differences_from(original.record):
-        yield f"Like {original.path}, but {'; '.join(differences)}."
-    elif not original.record["stop_reason"] and place.path.resolve() != original.path.resolve():
-        yield f"{original.path} stays unfinished. To resume it instead, give it as out= (--out)."
+def folder_for(experiment: Experiment, root: Path, *, resume: bool = False) -> Path:
+    """The latest automatically named folder that holds this run, or else a new one."""
+    identity, data = experiment.identity, re.sub(r"[^\w-]+", "-", experiment.data.name)
+    files = [f for f in root.glob(f"{data}-*/{RECORD}") if _AUTOMATIC_NAME.fullmatch(f.parent.name)]
+    for file in sorted(files, key=os.path.getmtime, reverse=True):
+        with contextlib.suppress(UsageError):  # it is damaged
+            run = load_run(file.parent)
+            if (resume or not _needs_vouching(run)) and not experiment.differences_from(run):
+                return run.path
+    noise = "reactive" if identity["react"] else re.split(r"\W", experiment.plan.noise_name)[0]
+    seed = "" if identity["seed"] is None else f"-seed{identity['seed']}"
+    digest = experiment_digest(identity)[:6]
+    while (path := root / f"{data}-{noise}-{digest}{seed}").joinpath(RECORD).exists():
+        digest = secrets.token_hex(3)
+    return path
 
 
-def _say(*lines: str) -> None:
-    for line in lines:
-        print(line, file=sys.stderr)
+def _needs_vouching(run: Run) -> bool:
+    return bool(run.record["own_code"]) or run.record["stop_reason"] == "callback"
+
+
+def _choices(experiment: Experiment, path: Path) -> str:
+    record, plan = experiment.identity, experiment.plan
+    text = (
+        f"Recipe {record['recipe']}: model {record['model']}, {plan.rounds:,} rounds, cohort "
+        f"{span(plan.cohort)} of {plan.clients:,}, noise multiplier {plan.noise_multiplier:g}, "
+        f"clip {span(plan.clip)}, client_lr {span(record['client_lr'])}, server_lr "
+        f"{span(record['server_lr'])}."
+    )
+    if experiment.has_own_code:
+        text += f" It has code of your own, so only resume=True picks up its new folder, {path}."
+    return text

@@ -1,0 +1,132 @@
+"""Brings what earlier releases stored to today's format. No other module knows of those.
+
+Format 1 was written by 58594b4 and, with more keys, by 911c297. The files are never changed here.
+"""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from tffdp import paths
+from tffdp.privacy.statement import conditional_paragraph
+from tffdp.runs.record import Record, experiment_digest
+
+# What a run ran with, if its record does not say.
+_UNRECORDED = {"mechanism": "independent", "trust": "central", "client_dropout": 0.0}
+_UNRECORDED |= {"task": "classification", "device": "cpu", "command": "tffdp train --like RUN"}
+_UNRECORDED |= {"redone_rounds_differ": False}
+_LOCAL_WORK = ("batch_size", "local_epochs", "local_steps")
+_SETTINGS = (
+    *("recipe", "model", "engine", "algorithm", "seed", "client_lr", "client_momentum"),
+    *("weight_decay", "prox_mu", "effective_steps", "weighting", "server_optimizer", "server_lr"),
+    *("server_momentum", "server_decay", "average_last", "eval_every", "patience", "stop_after"),
+    *("max_epsilon", "diagnostics", "log_test", "transform_update", "server_step", "react"),
+    *("loss", "metrics", "class_weight", "client_dropout", *_LOCAL_WORK),
+)
+_REST_OF_IDENTITY = (
+    *("data", "data_options", "data_fingerprint", "plan", "unit", "trust", "clients", "cohort"),
+    *("noise_multiplier", "delta", "accountant", "sampler", "clip", "mechanism", "schedule"),
+)
+_CODE_DIGEST = re.compile(r"(-not-comparable)?-[0-9a-f]{12,}\b")  # it followed the code's name
+_NAMED_DATA = re.compile(
+    r"(fashion-|e|fe)?mnist(-writers|-balanced)?|cifar10|digits|breast-cancer|acute-inflammations"
+    r"|synthetic:.*"
+)
+_FILES_OF_KNOWN_CLASSES = (".sqlite", ".sqlite3", ".db", ".lzma", ".xz", ".bin")
+# The files that can be told by their first line, and those that were written beside each.
+_OLD_RESULTS = {
+    "runs.csv": (
+        rb"name,.*epsilon_spent",
+        ("tuning.md", "summary.md", "summary.tex", "*_by_*.p[nd][gf]"),
+    ),
+    "table.csv": (rb"(name|data,recipe),.*epsilon_spent", ()),
+    "report.md": (rb"# .*\(\w+ scale\)", ("sweep.toml", "confusion_*.csv", "plots/**/*.*")),
+}
+
+
+def record_from_format_1(stored: Record) -> Record:
+    record = dict.fromkeys([*_SETTINGS, "classes"]) | _UNRECORDED | stored | {"format": 2}
+    if "conditions" not in stored:
+        record["conditions"] = [] if record["epsilon"] is None else _conditions(record)
+        if record["conditions"]:  # its statement.md does not say so
+            record["statement_addendum"] = f"\n{conditional_paragraph(record['conditions'])}\n"
+
+    for column in record.get("columns") or ():
+        column["missing"] = record["data_options"].get("missing")
+
+    code = [name for name in _SETTINGS if _CODE_DIGEST.search(str(record[name]))]
+    record |= {name: _without_digest(record[name]) for name in code} | {"own_code": code}
+    record["given"] = {
+        name: None if name in code else _as_given(value, record.get(name))
+        for name, value in (stored.get("given") or _presumably_given(record)).items()
+    }
+    # A model of the user's had no name, and the loss that it was compiled with stood under `loss`.
+    record["unknown"] = ["roster", *(("model", "loss", "own_code") if "model" in code else ())]
+    if "loss" not in record["given"]:
+        record["own_code"] = [name for name in code if name != "loss"]
+    if not code:
+        identity = {name: record[name] for name in (*_SETTINGS, *_REST_OF_IDENTITY)}
+        record["experiment"] = experiment_digest(identity)
+    return record
+
+
+def checkpoint_from_format_1(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def renamed(key: str) -> str:
+        key = re.sub(r"^(server\.optimizer_)?(momentum|second_moment)$", r"server.\2", key)
+        key = re.sub(r"^(?!server\.)(.+)_(\d+)$", r"client.\2.\1", key)
+        return "server.own_control" if key == "control" else key
+
+    return {renamed(key): array for key, array in arrays.items()}
+
+
+def claim_old_results(folder: Path) -> None:
+    """Lists as the kit's the tables and plots that a sweep or study of format 1 left unlisted."""
+    records = () if (folder / paths.WRITTEN).exists() else folder.glob("*/**/run.json")
+    if not any(b'"format": 1,' in file.read_bytes() for file in records):
+        return
+    for name, (first_line, others) in _OLD_RESULTS.items():
+        if (folder / name).is_file() and re.match(first_line, (folder / name).read_bytes()):
+            for file in (each for pattern in (name, *others) for each in folder.glob(pattern)):
+                paths.claim(file.parent, {file.name: file.read_bytes()})
+
+
+def _without_digest(name: str | list[str]) -> object:
+    return [*map(_without_digest, name)] if isinstance(name, list) else _CODE_DIGEST.sub("", name)
+
+
+def _as_given(value: object, recorded: object) -> object:
+    """A dict stood as its items. A rate that was a function stood as null, beside its values."""
+    if isinstance(value, dict):
+        return {str(key): each for key, each in value["items"]}
+    return recorded if value is None else value
+
+
+def _presumably_given(record: Record) -> Record:
+    """The call was not recorded, so every setting counts as given."""
+    in_plan = _LOCAL_WORK if record["unit"] != "client" else ()
+    overruled = ("local_epochs",) if record["local_steps"] else ()
+    names = [name for name in _SETTINGS if name not in (*in_plan, *overruled)]
+    return {name: record[name] for name in names if record[name] is not None} | {"plan": True}
+
+
+def _conditions(record: Record) -> list[str]:
+    """What 58594b4 took from the data without noise. In doubt, a condition is included."""
+    name, options, found = record["data"], record["data_options"], []
+    is_own = not _NAMED_DATA.fullmatch(name)
+    if is_own and Path(name).suffix.lower() not in _FILES_OF_KNOWN_CLASSES:
+        found.append("the list of classes, and any columns' types, categories and filled cells")
+    if options.get("partition", "iid") not in ("iid", "similarity:1"):
+        found.append("the labels, by which the examples were partitioned")
+    if options.get("standardize"):
+        found.append("the inputs' means and standard deviations")
+    if options.get("pca"):
+        found.append("the principal components")
+    splits_rows = "partition" not in options and (
+        record["unit"] != "client" or record["clients"] < 50
+    )
+    if is_own and (options.get("test_fraction") or "bad_rows" in options or splits_rows):
+        found.append(
+            "the first release's split, which depended on other clients' sizes or on labels"
+        )
+    return found

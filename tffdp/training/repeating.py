@@ -1,0 +1,117 @@
+"""`train(like=RUN)`: the keywords that a run was given, with yours."""
+
+import json
+import math
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from tffdp import declarations
+from tffdp.data import DataOptions, FederatedData, is_named
+from tffdp.errors import UsageError
+from tffdp.privacy.plan import Plan
+from tffdp.runs.own_data import loaded_like
+from tffdp.runs.run import Run
+from tffdp.training.experiment import LOCAL_WORK, PLANNED, Experiment, named
+
+Keywords = dict[str, Any]
+
+# Only one of each pair can be given, so a change to it takes the other away.
+_ALTERNATIVES = [
+    ("epsilon", "noise"),
+    ("cohort", "noise_ratio"),
+    ("local_epochs", "local_steps"),
+    ("folds", "val_fraction"),
+    ("test", "test_fraction"),
+]
+# What `load` fills in for a named data set, and may not suit other data.
+_FILLED_IN = {"test_fraction": 0.2, "partition": "iid", "standardize": False}
+
+
+def experiment_like(
+    run: Run, source: object, plan: Plan | None, changes: Mapping[str, object]
+) -> Experiment:
+    """A change to None takes a keyword away, but never the budget."""
+    record, changes = run.record, named(changes)
+    changes = {n: v for n, v in changes.items() if v is not None or n not in ("epsilon", "noise")}
+    if missing := [name for name in record["own_code"] if name not in changes]:
+        raise UsageError(
+            f"{run.path} was trained with code of your own, which it does not hold. Give it in "
+            f"Python: tffdp.train(like=..., {', '.join(f'{name}=...' for name in missing)})."
+        )
+    for pair in _ALTERNATIVES:
+        if any(changes.get(name) is not None for name in pair):
+            changes = dict.fromkeys(pair) | changes
+
+    keywords = {name: value for name, value in record["given"].items() if name != "plan"}
+    planned = {*PLANNED, *(LOCAL_WORK if run.plan.is_dp_sgd else ())}
+    if plan is not None:
+        keywords = {name: value for name, value in keywords.items() if name not in planned}
+    elif "plan" in record["given"] and changes.keys() & planned <= {"clip", "count_noise"}:
+        plan = run.plan  # ε depends on neither of those two
+    elif "plan" in record["given"]:
+        if "epsilon" not in changes:
+            raise UsageError(
+                f"{run.path} was given a plan. To change it, give epsilon or noise too."
+            )
+        keywords |= _keywords_of(run.plan)
+    by_round = [
+        n
+        for n, v in keywords.items()
+        if isinstance(v, list) and n not in (*changes, "metrics", "local_steps")
+    ]
+    if by_round and changes.get("rounds", run.plan.rounds) != run.plan.rounds:
+        raise UsageError(
+            f"{run.path} holds {by_round[0]} only as a value for each of its {run.plan.rounds} "
+            f"rounds, and not as a function. To change rounds, give {by_round[0]}= again."
+        )
+
+    if not isinstance(source, FederatedData):
+        source = _data_like(run, source, declarations.picked(DataOptions, changes))
+        changes = {
+            n: v
+            for n, v in changes.items()
+            if n == "unit" or n not in declarations.names(DataOptions)
+        }
+    experiment = Experiment.of(
+        source.pooled() if _was_pooled_by_hand(record) else source, plan, keywords | changes
+    )
+    return experiment.as_stored(run)
+
+
+def command_for(experiment: Experiment) -> str:
+    """The call in flags or, where they cannot say it all, with `like`. It names no folder."""
+    record = experiment.identity
+    options = dict(record["data_options"])
+    has_usual_split = options.pop("unit", record["unit"]) == record["unit"]
+    keywords = experiment.given | options
+    is_in_memory = {record["data"], options.get("test")} & {"dataframe", "arrays", "client-data"}
+    is_plain = all(isinstance(value, str | int | float) for value in keywords.values())
+    if is_in_memory or not (is_plain and has_usual_split) or keywords.keys() & {"plan", "pooled"}:
+        return "tffdp train --like RUN"
+    words = ["tffdp", "train", "--data", record["data"]]
+    for name, value in keywords.items():
+        flag = f"--{'no-' * (value is False)}{name.replace('_', '-')}"
+        words.append(flag if isinstance(value, bool) else f"{flag}={value}")
+    return shlex.join(words)
+
+
+def _data_like(run: Run, source: object, changes: Keywords) -> FederatedData:
+    name, options = run.record["data"], run.record["data_options"]
+    if is_named(name) and source is not None and str(source) != name:
+        changes = {n: None for n, value in _FILLED_IN.items() if options.get(n) == value} | changes
+    return loaded_like(run, source, **changes)
+
+
+def _was_pooled_by_hand(record: Keywords) -> bool:
+    return bool(record["data_options"].get("pooled")) and record["algorithm"] != "centralised"
+
+
+def _keywords_of(plan: Plan) -> Keywords:
+    """Those from which `train` makes such a plan, less its noise."""
+    fields = json.loads(plan.to_json())
+    keywords = {name: fields.get(name) for name in (*PLANNED, *LOCAL_WORK) if name != "dimension"}
+    if isinstance(plan.local_steps, tuple) and plan.batch_size:  # it was given in epochs
+        batches = math.ceil(plan.client_sizes[0] / plan.batch_size)
+        keywords |= {"local_steps": None, "local_epochs": plan.local_steps[0] // batches}
+    return {name: value for name, value in keywords.items() if value is not None}

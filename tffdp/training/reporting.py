@@ -1,0 +1,66 @@
+"""What run.json and statement.md say of a run."""
+
+import importlib.metadata
+import math
+import platform
+import sys
+from collections.abc import Iterator
+
+import keras
+
+from tffdp.privacy.statement import statement
+from tffdp.runs.record import FORMAT, Record, experiment_digest
+from tffdp.training.experiment import Experiment
+from tffdp.training.repeating import command_for
+
+
+def first_record(experiment: Experiment, device: str) -> Record:
+    """Any stop short of the last round may depend on the results, so all rounds are charged."""
+    epsilon, callback = experiment.plan.epsilon(experiment.last_round), experiment.settings.callback
+    libraries = ("tffdp", keras.backend.backend(), "keras", "numpy", "tensorflow_federated")
+    versions = {name: sys.modules[name].__version__ for name in libraries if name in sys.modules}
+    versions |= {"dp_accounting": importlib.metadata.version("dp-accounting")}
+    return {
+        "format": FORMAT,
+        **experiment.identity,
+        "callback": callback and getattr(callback, "__name__", type(callback).__name__),
+        # Equal names do not make equal code, so such runs are never averaged as one experiment.
+        "experiment": None if experiment.has_own_code else experiment_digest(experiment.identity),
+        "given": experiment.given,
+        "command": command_for(experiment),
+        **experiment.data.describe(),
+        "epsilon": epsilon if math.isfinite(epsilon) else None,
+        "conditions": experiment.data.conditions,
+        "test_acc": None,
+        "test_loss": None,
+        "redone_rounds_differ": False,
+        "device": device,
+        "versions": versions | {"python": platform.python_version()},
+    }
+
+
+def statement_of(experiment: Experiment, filter_order: float | None, record: Record) -> str:
+    return statement(
+        experiment.plan,
+        completed=record["rounds"],
+        charged=experiment.last_round,
+        seeded=record["seed"] is not None,
+        is_finished=record["stop_reason"] is not None,
+        caveats=[*_caveats(record), *experiment.data.caveats],
+        conditions=record["conditions"],
+        filter_order=filter_order,
+    )
+
+
+def _caveats(record: Record) -> Iterator[str]:
+    if record["redone_rounds_differ"]:
+        yield (
+            "What this run showed before it was interrupted. Some rounds were done again with the "
+            "same noise, and may not have been the same computation. Never release both versions."
+        )
+    if own := record["own_code"] + ["callback"] * bool(record["callback"]):
+        yield (
+            f"Anything that your own code ({', '.join(own)}) keeps, or reads from the data. ε "
+            "holds only as long as a client's step shares nothing but the update that it returns. "
+            "Your own model's initial weights and fixed layers are treated as public."
+        )

@@ -51,19 +51,19 @@ class Clipper:
     def __post_init__(self) -> None:
         self.shapes = shapes = tuple(map(tuple, self.shapes))
         groups = self.grouping(shapes) if self.grouping and shapes else [Group(len(shapes), 1.0)]
-        counts, self._shares = [each.arrays for each in groups], [float(g.share) for g in groups]
-        is_within_clip = math.hypot(*self._shares) <= 1 + 1e-9
-        if not (is_within_clip and sum(counts) == len(shapes) and min(counts) >= 0):
+        counts, self._shares = zip(*groups, strict=True)
+        is_whole = sum(counts) == len(shapes) and min(*counts, *self._shares) > 0
+        if shapes and not (is_whole and math.hypot(*self._shares) <= 1 + 1e-9):
             raise UsageError(
-                f"A clipper's groups must hold the model's {len(shapes)} weight arrays, and their "
-                f"shares' squares must add up to 1 at most, or ε would not hold. It gave {groups}."
+                f"A clipper's groups must hold the model's {len(shapes)} arrays, with shares "
+                f"above 0 whose squares add up to 1 at most, or ε would not hold: {groups}."
             )
         self._sizes = [math.prod(shape) for shape in shapes]
         starts = list(itertools.accumulate(self._sizes, initial=0))
         bounds = list(itertools.pairwise(itertools.accumulate(counts, initial=0)))
         self._arrays = [slice(first, end) for first, end in bounds]
         self._places = [slice(starts[first], starts[end]) for first, end in bounds]
-        self.size, self.is_flat = starts[-1], self._shares == [1.0]
+        self.size, self.is_flat = starts[-1], self._shares == (1,)
 
     def factors(self, squares: Sequence[Any], clip: Any, xp: Any = np) -> tuple[list[Any], Any]:
         """For each weight array, each row's factor. And each row's whole norm.
@@ -94,7 +94,7 @@ class Clipper:
     def _group_factors(self, squares: list[Any], clip: Any, xp: Any) -> tuple[list[Any], Any]:
         *norms, whole = (xp.sqrt(xp.array(each, "float32")) for each in [*squares, sum(squares)])
         pairs = zip(self._shares, norms, strict=True)
-        factors = (xp.minimum(1.0, share * clip / norm) for share, norm in pairs)
+        factors = (xp.minimum(1.0, float(share) * clip / norm) for share, norm in pairs)
         return [xp.where(xp.isfinite(whole), each, 0.0) for each in factors], whole
 
 

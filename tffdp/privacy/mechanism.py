@@ -34,8 +34,8 @@ TRUSTS = {"central": central.Central, "distributed": distributed.Distributed, "l
 class Mechanism:
     """The parts that a plan names, for a model whose weight arrays have these shapes.
 
-    A round is `contribute` for each few clients, and then `release` on their sum. What the parts
-    declare can be read without any shapes.
+    A round is `contribute` for a few clients at a time, and then `release` on their sum. What the
+    parts declare can be read without any shapes.
     """
 
     def __init__(self, plan: "Plan", shapes: clipping.Shapes = ()) -> None:
@@ -61,7 +61,8 @@ class Mechanism:
 
         They do not depend on the clients, so they can be drawn while those train.
         """
-        (for_votes,) = draws.for_round(key, seeds.Stream.COUNT_NOISE, round_, 1)
+        is_adaptive, stream = self.plan.clip == "adaptive", seeds.Stream.COUNT_NOISE
+        for_votes = draws.for_round(key, stream, round_, 1)[0] if is_adaptive else 0.0
         return self.noise.draw(key, round_, factor), factor * for_votes
 
     def release(self, summed: Contribution, drawn: Any, state: PrivacyState, t: int) -> Release:

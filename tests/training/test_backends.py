@@ -3,6 +3,7 @@
 A backend or an algorithm that is added to its table is tested here with no further work.
 """
 
+import copy
 import dataclasses
 
 import keras
@@ -98,12 +99,16 @@ def on_each_backend(job_of, clients):
         general = Network(job.network.model, job.network.objective)
         general = networks.setdefault(options["model"], general)
         jobs = [dataclasses.replace(job, network=each) for each in (general, job.network)]
-        return [
+        first, *others = [
             dataclasses.replace(job, backend=backend.sum_clients)
             for job in jobs[: 1 + (type(job.network) is not Network)]
             for backend in (reference, *BACKENDS)
             if backend is reference or backend.supports(job)
         ]
+        # The first takes no short cut, so an algorithm whose traits promise too much fails.
+        doubted = copy.copy(job.algorithm)
+        doubted.traits = dataclasses.replace(doubted.traits, is_standard=False)
+        return [dataclasses.replace(first, algorithm=doubted), *others]
 
     return build
 
@@ -227,13 +232,13 @@ def test_numpys_dropout_is_unbiased_and_has_the_right_gradient(objective):
 def test_without_noise_or_clipping_it_is_plain_fedavg(path_of, ragged):
     model, local = mlp(), []
     for client in range(len(ragged.train)):
-        copy = keras.models.clone_model(model)
-        copy.set_weights(model.get_weights())
+        clone = keras.models.clone_model(model)
+        clone.set_weights(model.get_weights())
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        copy.compile(keras.optimizers.SGD(0.2), loss, run_eagerly=True)
+        clone.compile(keras.optimizers.SGD(0.2), loss, run_eagerly=True)
         for _ in range(2):
-            copy.train_on_batch(*ragged.train[client])
-        local.append(np.concatenate([weight.ravel() for weight in copy.get_weights()]))
+            clone.train_on_batch(*ragged.train[client])
+        local.append(np.concatenate([weight.ravel() for weight in clone.get_weights()]))
     options = {"noise": 0, "clip": 1e6, "cohort": 8, "batch_size": 50, "local_epochs": 2}
     path = path_of(ragged, model=model, **(OPTIONS | options))
     np.testing.assert_allclose(path[0], np.mean(local, axis=0), atol=1e-6)

@@ -61,8 +61,11 @@ def one_client(
     """Runs the algorithm's step, in which `client.train` is this `local_sgd`."""
     work, traits = job.work(state.round, index), job.algorithm.traits
     client = Client(work, state, local_sgd)
-    update = job.algorithm.client_update(client)
-    delta = job.network.layout.join_checked("What client_update returns", update)
+    if traits.is_standard:  # the same, with three copies of the weights less
+        delta = local_sgd(work, job.algorithm.step_rule(client), state.weights)
+    else:
+        update = job.algorithm.client_update(client)
+        delta = job.network.layout.join_checked("What client_update returns", update)
     kept = states.packed(client.state)
     if sum(array.nbytes for array in kept.values()) * job.plan.clients > _MOST_STATE_BYTES:
         raise UsageError("The clients' states would take over 4 GiB together. Keep less in them.")

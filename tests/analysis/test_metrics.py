@@ -127,12 +127,12 @@ def test_falling_epsilon_gives_no_area(log, write):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("1.5,0.4", "about 2,0.4", "line 4, epsilon is 'about 2'"),
-        ("1.5,0.4", "-1.5,0.4", "line 4, epsilon is '-1.5'"),
-        ("0.55", "550", "line 5, train_acc is '550'"),
+        ("1.5,0.4", "about 2,0.4", "line 4, 'about 2'.*epsilon"),
+        ("1.5,0.4", "-1.5,0.4", "line 4, '-1.5'.*epsilon"),
+        ("0.55", "550", "line 5, '550'.*train_acc"),
         ("0.55", "0,55", "line 5"),
-        ("\n3,", "\n2.5,", "line 4, round is '2.5'"),
-        ("\n3,", "\n,", "line 4, round is ''"),
+        ("\n3,", "\n2.5,", "line 4, '2.5'.*round"),
+        ("\n3,", "\n,", "line 4, ''.*round"),
         ("val_loss", "Val Acc", "two columns for val_acc"),
         ("round", "day", "needs a column round"),
     ],

@@ -35,15 +35,15 @@ def read_runs(sources: Iterable[object]) -> tuple[pd.DataFrame, pd.DataFrame, li
     """
     paths, found = list(_paths(sources)), []
     files = [file for path in paths for file in sorted(_search(path), key=_natural_order)]
-    left_out = [f"Left out {p}: it holds no log." for p in paths if not any(_search(p))]
+    empty = "it holds no log. The runs in runs/reference are compared only if you name that folder."
+    left_out = [f"Left out {path}: {empty}" for path in paths if not any(_search(path))]
     for file in {os.path.realpath(file): file for file in files}.values():
         try:
             found += _read(file, is_named=file in paths)
         except UsageError as error:
             left_out.append(f"Left out {file}: {error}")
     if not found:
-        hint = "The runs in runs/reference are compared only if you name that folder."
-        raise UsageError(" ".join(["No runs.", *left_out, hint]))
+        raise UsageError(" ".join(["No runs to compare.", *left_out]))
     rows, logs = zip(*found, strict=True)
     runs = pd.DataFrame(rows, dtype=object)  # a seed may not fit a float
     return _named(runs), pd.concat(dict(enumerate(logs))), left_out

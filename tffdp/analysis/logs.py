@@ -107,8 +107,8 @@ def _numbers(cells: pd.DataFrame, in_percent: set[str], notes: list[str]) -> pd.
         is_wrong |= (numbers > 100) & is_share
         is_wrong |= (numbers.clip(max=1e15).round() != numbers) & (name == "round")
         if is_wrong.any() and name in ("round", *MEASURES):
-            place = is_wrong.argmax()
-            raise UsageError(f"on line {cells.index[place]}, {name} is {texts.iloc[place]!r}.")
+            line, text = texts.index[is_wrong][0], texts[is_wrong].iloc[0]
+            raise UsageError(f"on line {line}, {text!r} is no possible value of {name}.")
         is_percent = np.array(["%" in text for text in texts]) | (is_share and name in in_percent)
         # One scale serves the whole column, so that an early 0.9 among percentages is 0.9%.
         if is_share and (numbers[~is_percent] > 1).any():

@@ -1,6 +1,5 @@
 """The table writer, the summary over seeds and the curve drawer, which all the tools share."""
 
-import io
 import math
 
 import matplotlib
@@ -48,9 +47,7 @@ def test_csv_keeps_every_digit_and_holds_no_formula():
     )
     assert tables.as_csv(table) == "'=name,epsilon,n\n'@a,2.00000000004,6\nb,inf,1\n"
     values = pd.DataFrame({"epsilon": np.random.default_rng(0).random(100)})
-    assert pd.read_csv(io.StringIO(tables.as_csv(values)), float_precision="round_trip").equals(
-        values
-    )
+    assert list(map(float, tables.as_csv(values).split()[1:])) == values.epsilon.tolist()
 
 
 def test_the_summary_over_seeds_has_students_interval_and_skips_no_seed():
@@ -75,6 +72,8 @@ def test_a_mean_has_a_band_only_if_it_has_a_spread_and_the_style_does_not_leak()
         assert draw_mean(ax, [1, 2], [3, 4], [0.5, 1], 1)
         figures.add_legend(ax, {"$a^$": figures.line_style(0)}, "A caption.")
     assert figures.png_of(ax.figure)
+    assert draw_mean(bars := figures.new_figure().add_subplot(), [1], [3], [1], 0, bars=True)
+    assert bars.collections[0].get_segments()[0].tolist() == [[1, 2], [1, 4]]
     [band] = ax.collections
     assert {y for x, y in band.get_paths()[0].vertices if x == 2} == {3, 5}
     assert [line.get_color() for line in ax.lines] == ["#0072B2", "#D55E00"]

@@ -182,8 +182,8 @@ def test_runs_are_shown_and_can_be_taken_away(app, page, folder, odd_name):
     visit(page, "Runs")
     names = tab(page, "Results").get_by_role("table").first.locator("td:first-child")
     assert names.all_inner_texts() == [odd_name, "flat"] and "Deploy" not in page.inner_text("body")
-    table = pd.read_csv(io.BytesIO(download(page, ".csv")), float_precision="round_trip")
-    assert table.epsilon[1] == tffdp.load_run(folder / "flat").epsilon
+    table = pd.read_csv(io.BytesIO(download(page, ".csv")), dtype=str)
+    assert float(table.epsilon[1]) == tffdp.load_run(folder / "flat").epsilon
     assert re.search(r"\nflat & .*0\.8333", download(page, ".tex").decode())
     expect(tab(page, "Settings")).to_contain_text("stop_after: 135")
     expect(tab(page, "Privacy")).to_contain_text(odd_name)

@@ -35,6 +35,7 @@ _KINDS: dict[str, Columns] = {
     "3d": ("round", "epsilon", "val_acc"),
 }
 PLOT_KINDS = ("overview", *_KINDS)
+_WITH_TRAINING = {"train_val_accuracy": "Accuracy", "train_val_loss": "Loss"}
 _FOR_REGRESSION = ("val_rmse", "val_rmse_vs_epsilon", "test_rmse")
 # The overview shows ε and σ, and the first two of these that some run has the values for.
 _SCORES = ["accuracy", "accuracy_vs_epsilon", *_FOR_REGRESSION, "test_acc", "loss", "train_acc"]
@@ -98,7 +99,7 @@ class Plots:
         notes |= {f"Nothing to draw for {name}." for name in runs.group.drop(drawn.index)}
         panels, dots = [(columns, groups) for columns in shown], len(groups) * (len(shown[0]) == 1)
         # With two noisy curves each, the groups are best told apart in panels of their own.
-        if apart := kind.startswith("train_val") and not ax and len(groups) <= _MOST_PANELS:
+        if apart := kind in _WITH_TRAINING and not ax and len(groups) <= _MOST_PANELS:
             panels = [(shown[0], {name: rows}) for name, rows in groups.items()]
         with figures.axes(ax, **size) if ax else figures.plot_style(size["font_size"]):
             parent = ax or _figure_with_panels(len(panels), kind, dots, size["width"])
@@ -106,7 +107,6 @@ class Plots:
                 notes.update((self._dots if dots else self._curves)(panel, columns, some, kind))
                 if apart:
                     figures.add_title(panel, *some)
-                    panel.label_outer()
             caption = [" ".join(sorted(notes)), *conditional_notes(drawn) * shows_epsilon]
             styles = {n: figures.line_style(rows["style"].iloc[0]) for n, rows in groups.items()}
             legend = figures.add_legend(parent, {} if apart or dots else styles, "\n".join(caption))
@@ -124,11 +124,12 @@ class Plots:
 
     def _curves(self, ax: Any, columns: Columns, groups: Groups, kind: str) -> Iterator[str]:
         """Yields the sentences that the caption needs."""
-        labels, layers = list(map(label_of, columns)), {columns: {}}
-        if kind.startswith("train_val"):
+        labels = list(map(label_of, columns))
+        layers: dict[Columns, figures.Style] = {columns: {}}
+        if kind in _WITH_TRAINING:
             look = {"linewidth": 0.9, "alpha": 0.45} | ({} if len(groups) > 1 else {"color": "0.2"})
             layers = {columns: _THIN | look, ("round", columns[1].replace("train", "val")): {}}
-            labels[1] = kind.removeprefix("train_val_").capitalize()
+            labels[1] = _WITH_TRAINING[kind]
             yield "Pale: the cohort during local training. With markers: validation."
         for each, style in layers.items():
             points = self._points(each)
@@ -150,9 +151,8 @@ class Plots:
             if len(seeds) > 1:
                 ax.plot(seeds, [row] * len(seeds), "|-", color=style["color"], lw=0.6, ms=6)
                 yield "Ticks: single seeds."
-        ax.set_yticks(
-            range(len(groups)), [textwrap.fill(n, 32) for n in groups], **figures.AS_TYPED
-        )
+        names = [textwrap.fill(name, 32) for name in groups]
+        ax.set_yticks(range(len(groups)), names, **figures.AS_TYPED)
         ax.set_xlabel(label_of(columns[0]).replace("Test ", "Final test "), **figures.AS_TYPED)
         ax.set(ylabel="Run", ylim=(len(groups) - 0.5, -0.5), xmargin=0.1)
         ax.locator_params(axis="x", nbins=5)
@@ -167,12 +167,10 @@ def _draw_group(
     is_shared = points.groupby("round")["round"].transform("size") == len(runs)
     by_round = points[is_shared].groupby("round", as_index=False)
     means, index = by_round.mean()[list(columns)].to_numpy().T, runs["style"].iloc[0]
-    style = figures.line_style(index) | style
+    style, name = figures.line_style(index) | style, runs.group.iloc[0]
     if len(columns) == 3:
-        ax.plot(*means, label=runs.group.iloc[0], markevery=means.shape[1] // 7 + 1, **style)
-    elif draw_mean(
-        ax, *means, by_round.std()[columns[1]], index, label=runs.group.iloc[0], **style
-    ):
+        ax.plot(*means, label=name, markevery=means.shape[1] // 7 + 1, **style)
+    elif draw_mean(ax, means[0], means[1], by_round.std()[columns[1]], index, label=name, **style):
         yield "Shaded band: ±1 standard deviation."
     for run in points.index[~is_shared].unique():
         is_alone = ~is_shared[[run]].to_numpy()
@@ -195,11 +193,15 @@ def _figure_with_panels(panels: int, kind: str, dots: int, width: float | None) 
     figure = figures.new_figure(width)
     width, line = figure.get_figwidth(), matplotlib.rcParams["font.size"] / 72
     columns = min(panels, max(1, int(width / (15 * line))), 2 if panels == 4 else 3)
-    rows, is_shared = math.ceil(panels / columns), kind.startswith("train_val")
+    rows, is_shared = math.ceil(panels / columns), kind in _WITH_TRAINING
     options = {"subplot_kw": {"projection": "3d" if kind == "3d" else None}, "squeeze": False}
     grid = figure.subplots(rows, columns, sharex=is_shared, sharey=is_shared, **options)
     for spare in grid.flat[panels:]:
         spare.remove()
+    for place, ax in enumerate(figure.axes if is_shared else []):  # only outer panels get labels
+        ax.tick_params(labelbottom=(is_lowest := place + columns >= panels))
+        ax.xaxis.label.set_visible(is_lowest)
+        ax.yaxis.label.set_visible(place % columns == 0)
     height = max(width / columns * (0.5 if columns == 1 else 0.68), 15 * line)
     height = (2.4 * dots + 3) * line if dots else 0.75 * width if kind == "3d" else height
     figure.set_figheight(rows * height + 3 * line)

@@ -39,7 +39,7 @@ def computed_once(
         unpacking = [keras.layers.Rescaling(_STEP_OF_16_BITS)] if is_packed else []
         trained = keras.Sequential([keras.Input(stage.output_shape[1:]), *unpacking, *rest])
     # A user's model is known only as the object that it is.
-    layers = configuration(stage) if is_ours else (own, data.preprocessing)
+    layers = configuration(stage) if is_ours else (own, data.preprocessing, data.columns)
     splits, by_array = {}, {}
     for name in ("train", "validation", "test"):
         clients = getattr(data, name)

@@ -34,9 +34,8 @@ class Network:
         self.initial_weights = join([variable.numpy() for variable in model.trainable_variables])
         frozen = {id(variable) for variable in model.non_trainable_weights}
         # What is not a weight is the state of a random layer; None marks it.
-        self._frozen = [
-            v.numpy() if id(v) in frozen else None for v in model.non_trainable_variables
-        ]
+        others = model.non_trainable_variables
+        self._frozen = [each.numpy() if id(each) in frozen else None for each in others]
         fitting = _MOST_FLOATS_AT_ONCE // self.layout.size
         self.examples_at_once = min(max(fitting, 1), _MOST_EXAMPLES_AT_ONCE)
         self._compiled: dict[Hashable, Program] = {}
@@ -77,20 +76,15 @@ class Network:
     ) -> tuple[Array, Tally]:
         """The sum of each example's gradient, clipped. One that is not finite counts as zero."""
         total, tally = np.zeros_like(weights), Tally()
+        program = self.compiled(_clipped_sum, clipper)
         seeds, step = example_seeds(random, len(y)), self.examples_at_once
         for start in range(0, len(y), step):
-            real = np.arange(start, min(start + step, len(y)))
-            rows = real
-            if not framework().has_dynamic_shapes:  # then each size is compiled anew
-                rows = np.resize(real, min(next_power_of_two(len(real)), step))
-            clipped, sums = self.compiled(_clipped_sum, clipper)(
-                weights=weights,
-                x=x[rows],
-                y=y[rows],
-                seeds=seeds[rows],
-                is_real=np.arange(len(rows)) < len(real),
-                clip=np.float32(clip),
-            )
+            size = real = min(step, len(y) - start)
+            if not framework().has_dynamic_shapes:  # each size is compiled anew: use powers of two
+                size = min(1 << (real - 1).bit_length(), step)
+            rows, is_real = start + np.arange(size) % real, np.arange(size) < real
+            batch = {"x": x[rows], "y": y[rows], "seeds": seeds[rows], "is_real": is_real}
+            clipped, sums = program(weights=weights, clip=np.float32(clip), **batch)
             total += np.asarray(clipped)
             tally = tally.plus(Tally(*np.asarray(sums).tolist()))
         return total, tally
@@ -159,7 +153,7 @@ class Network:
 def sum_of_clipped(
     parts: Tensors, clipper: Clipper, clip: Tensor, is_real: Tensor, weights: Tensor = 1.0
 ) -> tuple[Tensors, Tensor]:
-    """`clipping.clipped_sum` for tensors with a row for each example or client, and their norms.
+    """`Clipper.clipped_sum` for tensors with a row for each example or client, and their norms.
 
     It has no matrix product, which a GPU might round to TF32.
     """
@@ -196,19 +190,13 @@ def example_seeds(random: Generator, count: int) -> Array:
     return ((first + np.arange(count)) % 2**31).astype(np.int32)
 
 
-def next_power_of_two(number: int) -> int:
-    return 1 << (int(number) - 1).bit_length()
-
-
 def _evaluate(network: Network, weights: Tensor, x: Tensor, y: Tensor) -> Tensors:
     objective, (output, _) = network.objective, network.output(network.split(weights), x, None)
     predictions, losses = objective.predictions(output), objective.losses(output, y)
     return [output, predictions, losses, objective.task.is_counted(y)]
 
 
-def _gradient(
-    network: Network, weights: Tensor, x: Tensor, y: Tensor, seed: Tensor | None = None
-) -> Tensors:
+def _gradient(network: Network, weights: Tensor, x: Tensor, y: Tensor, seed: Tensor = None) -> list:
     gradients, sums = network.batch_gradient(network.split(weights), x, y, seed)
     return [join_tensors(gradients), sums]
 

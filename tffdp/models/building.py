@@ -138,9 +138,3 @@ def _fitting(data: FederatedData) -> Iterator[None]:
     except (ValueError, TypeError) as error:
         misfit = f"The model does not fit {data.name}, whose inputs have shape {data.shape}"
         raise UsageError(f"{misfit}: {first_line(error)}") from error
-
-
-def as_keras_model(model: AnyModel, data: FederatedData, seed: int | None) -> keras.Model:
-    """Until runs/identity.py goes."""
-    with _seeded_initializers(seed):
-        return _users(model, data, scaling.shape_after(data))

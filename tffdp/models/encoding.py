@@ -13,8 +13,6 @@ from tffdp.data import FederatedData
 from tffdp.data.pool import Column
 from tffdp.models.scaling import TO_BYTES
 
-if not hasattr(Column, "fill"):  # until the data has them
-    Column.fill, Column.missing, Column.gap_numbers = None, None, ()
 _MOST_INPUTS = 256  # Keras takes a millisecond to make and save an input, and another to load it
 
 

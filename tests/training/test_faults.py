@@ -10,12 +10,13 @@ import tensorflow as tf
 
 import tffdp
 from tffdp import UsageError, seeds
+from tffdp.algorithms.client import Work
 from tffdp.cli import main
-from tffdp.models.network import Network
-from tffdp.privacy import clipping, noise, samplers
+from tffdp.privacy import clipping, samplers
 from tffdp.privacy.display import format_epsilon
-from tffdp.privacy.mechanisms.dp_sgd import DpSgd
-from tffdp.privacy.mechanisms.gaussian import Gaussian
+from tffdp.privacy.mechanism import Mechanism
+from tffdp.privacy.noise import draws
+from tffdp.privacy.noise.dp_sgd import DpSgd
 from tffdp.tff_engine.aggregator import _PlannedQuery
 
 pytestmark = pytest.mark.filterwarnings("ignore:δ")
@@ -33,7 +34,7 @@ PATHS = {
 def scaled_noise(factor):
     return {
         "client": (clipping, "update_noise", lambda sound, plan: factor * sound(plan)),
-        "example": (noise, "add_to_gradient", lambda sound, g, sd, rng: sound(g, factor * sd, rng)),
+        "example": (draws, "add_to_gradient", lambda sound, g, sd, rng: sound(g, factor * sd, rng)),
     }
 
 
@@ -45,8 +46,8 @@ def unclipped_record(sound, query, params, record):
     return sound(query, params, record)._replace(update=record)
 
 
-def unclipped_examples(sound, network, weights, x, y, seeds, is_real, clip):
-    return sound(network, weights, x, y, seeds, is_real, tf.constant(math.inf))
+def unclipped_examples(sound, clipper, squares, clip, *others):
+    return sound(clipper, squares, math.inf, *others)
 
 
 def seeds_of_round_0(sound, key, stream, round_=0, client=0):
@@ -59,7 +60,7 @@ def seeds_of_client_0(sound, key, stream, round_=0, client=0):
 
 def mean_over_real_cohort(sound, mechanism, summed, *others):
     mean, state = sound(mechanism, summed, *others)
-    return mean * np.float32(mechanism.plan.cohort / (2 * summed.votes)), state
+    return mean * np.float32(mechanism.plan.cohort / summed.survivors), state
 
 
 def tffs_mean_over_real_cohort(sound, query, sample_state, global_state):
@@ -68,24 +69,23 @@ def tffs_mean_over_real_cohort(sound, query, sample_state, global_state):
     return tf.nest.map_structure(lambda each: factor * each, mean), *others
 
 
-def mean_over_real_batch(sound, mechanism, network, weights, x, y, client):
-    gradient, tally = sound(mechanism, network, weights, x, y, client)
-    return gradient * mechanism.plan.batch_size / max(len(y), 1), tally
+def mean_over_real_batch(sound, work, *others):
+    sound(work, *others)
+    (batch,) = work.batches
+    work.noise = work.noise._replace(expected_size=max(len(batch), 1))
 
 
-def gradient_of_last_round(sound, mechanism, network, weights, x, y, client):
-    client.random(seeds.Stream.GRADIENT_NOISE)  # the draws stay this round's
-    client.round = (client.round - 1) % mechanism.plan.rounds
-    return sound(mechanism, network, weights, x, y, client)
+def step_of_last_round(sound, noise, round_, client):
+    return sound(noise, (round_ - 1) % noise.plan.rounds, client)
 
 
 FAULTS = {
     "no noise": scaled_noise(0),
     "half the noise": scaled_noise(0.5),
     "no clipping": {
-        "client": (Gaussian, "contribute", unclipped_updates),
+        "client": (Mechanism, "contribute", unclipped_updates),
         "tff": (_PlannedQuery, "preprocess_record", unclipped_record),
-        "example": (Network, "clipped_sum", unclipped_examples),
+        "example": (clipping.Clipper, "factors", unclipped_examples),
     },
     "the same noise every round": {
         "client": (seeds, "sequence", seeds_of_round_0),
@@ -93,13 +93,13 @@ FAULTS = {
     },
     "the same noise for all clients": {"example": (seeds, "sequence", seeds_of_client_0)},
     "dividing by the real cohort": {
-        "client": (Gaussian, "release", mean_over_real_cohort),
+        "client": (Mechanism, "release", mean_over_real_cohort),
         "tff": (_PlannedQuery, "get_noised_result", tffs_mean_over_real_cohort),
-        "example": (DpSgd, "gradient", mean_over_real_batch),
+        "example": (Work, "__init__", mean_over_real_batch),
     },
     "a schedule one round late": {
         "client": (clipping, "update_noise", lambda sound, plan: np.roll(sound(plan), 1)),
-        "example": (DpSgd, "gradient", gradient_of_last_round),
+        "example": (DpSgd, "step", step_of_last_round),
     },
 }
 AUDITED = ["no noise", "half the noise", "no clipping"]
@@ -125,7 +125,7 @@ def test_the_audit_catches(path, fault, monkeypatch):
     if path == "example":
         options |= {"clients": 1, "cohort": 1, "batch_size": 2000, "canaries": 1000, "epsilon": 3}
     shared = {"model": "hidden", "clip": 1, "accountant": "pld", "val_fraction": 0, "seed": 0}
-    found = tffdp.audit("digits", progress=False, **shared | options | PATHS[path])
+    found = tffdp.audit("digits", recipe="thesis", progress=False, **shared | options | PATHS[path])
     print(found)  # pytest -s shows the figures of docs/architecture.md
     if fault == "sound":
         assert found.verdict == "consistent"
@@ -153,7 +153,7 @@ def test_measuring_the_noise_catches(path, fault, monkeypatch, path_of, toy):
         options |= {"noise": 100, "batch_size": 2, "local_steps": 1, "client_lr": 100}
         expected = 100 * 1e-6 * 100 / 2 / np.sqrt(4)
     else:
-        monkeypatch.setattr(samplers, "draw_cohort", lambda plan, key, t: np.arange(1 + t % 3))
+        monkeypatch.setattr(samplers.Poisson, "cohort", lambda _, key, t: np.arange(1 + t % 3))
         options |= {"client_lr": 0, "server_lr": 1e4}
         expected = 1e-6 * 1e4 / 4
     moves = np.diff(path_of(toy([(np.eye(8), np.arange(8) % 2)] * 4), **options), axis=0)
@@ -165,18 +165,27 @@ def test_measuring_the_noise_catches(path, fault, monkeypatch, path_of, toy):
 
 
 def test_the_command(tmp_path, capsys, monkeypatch):
-    command = "audit --data digits --clients 60 --cohort 20 --rounds 2 --noise 2 --seed 0 --out"
+    command = "audit --data digits --recipe thesis --clients 60 --cohort 20 --rounds 2 --noise 2"
+    command += " --seed 0 --out"
     assert main([*command.split(), str(tmp_path)]) == 0
     saved = json.loads((tmp_path / "audit.json").read_text())
     plan = tffdp.Plan(clients=54, cohort=20, rounds=2, noise_multiplier=2)
     assert saved["lower_bound"] < saved["claimed"] == plan.epsilon()
-    assert f"ε = {format_epsilon(saved['estimate'], 3)}" in capsys.readouterr().out
+    assert format_epsilon(saved["estimate"], 3) in capsys.readouterr().out
     assert (tmp_path / "audit.png").exists()
     assert main([*command.split(), str(tmp_path)]) == 2
     assert "--overwrite" in capsys.readouterr().err
     plant(monkeypatch, "no clipping", "fast")
-    with pytest.raises(SystemExit, match="1"):
-        main([*command.split(), str(tmp_path), "--overwrite"])
+    assert main([*command.split(), str(tmp_path), "--overwrite"]) == 1
+    (tmp_path / "audit.png").write_text("mine")
+    assert main([*command.split(), str(tmp_path), "--overwrite"]) == 2
+    assert (tmp_path / "audit.png").read_text() == "mine"
+
+
+def test_a_plain_call_is_audited_under_the_default_recipe():
+    found = tffdp.audit("digits", epsilon=3, rounds=2, canaries=40, seed=0, progress=False)
+    assert (found.verdict, len(found.scores)) == ("consistent", 40)
+    assert found.claimed == pytest.approx(3, abs=0.01)
 
 
 @pytest.mark.parametrize(
@@ -191,4 +200,4 @@ def test_the_command(tmp_path, capsys, monkeypatch):
 )
 def test_refusals(options, cause):
     with pytest.raises(UsageError, match=cause):
-        tffdp.audit("digits", noise=1, **options)
+        tffdp.audit("digits", recipe="thesis", noise=1, **options)

@@ -113,9 +113,9 @@ class FederatedData:
         clients = getattr(self, one_of("split", split, ("train", "validation", "test")))
         if not len(clients):
             raise UsageError(f"{self.name} was loaded with no {split} data.")
-        from tffdp.data.client_data import ClientData  # TFF takes seconds to load
+        from tffdp.data.client_data import client_data  # TFF takes seconds to load
 
-        return ClientData(clients, self.task, inverts_pixels=self.pixels == INK_AT_ONE)
+        return client_data(clients, self.task, inverts_pixels=self.pixels == INK_AT_ONE)
 
     def plot(self, kind: str = "labels", ax: Any = None) -> Any:
         """A figure of the training clients' "sizes", "labels" (who holds what) or "examples"."""

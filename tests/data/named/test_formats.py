@@ -244,7 +244,7 @@ BAD_CONTENT = [
     ("leaf", leaf(x=[[1, np.nan], [1e300, 4]]), "finite numbers"),
     ("leaf", leaf(y=[0, 2**32 + 1]), r"the label 4.29497e\+09"),
     ("leaf", leaf(y=[0, 0.5]), "a whole label"),
-    ("leaf", leaf(x=[[0] * 784] * 2, v={"x": [[1] * 784], "y": [0]}), "white background"),
+    ("leaf", leaf(x=[[0] * 784] * 2, v={"x": [[1] * 784], "y": [0]}), "in background"),
     ("leaf", b"[]", "not a LEAF file"),
     ("leaf", b"[" * 100_000, "not a LEAF file"),
     ("sqlite", "DELETE FROM examples WHERE rowid = 1", "lists 15 examples but holds 14"),

@@ -85,16 +85,16 @@ def test_heart_disease_is_prepared_as_in_flamby():
     assert sizes.tolist() == [303, 261, 46, 130]
     np.testing.assert_allclose(data.test_by_client.sizes, sizes / 3, atol=1)
     assert (data.shape, data.classes, data.conditions) == ((15,), ("no", "yes"), ())
-    with pytest.warns(UserWarning, match="'age' outside"):
-        assert load("heart-disease", schema={"age": (40, 60)}).train.features[:, 0].max() == 60
+    assert load("heart-disease", schema={"age": (40, 60)}).train.features[:, 0].max() == 60
 
 
 @pytest.mark.usefixtures("real_data")
-@pytest.mark.filterwarnings("error:Values of")
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_parkinsons_by_patient_and_in_silos():
     data = load("parkinsons")
     assert (data.task, len(data.train), data.conditions) == ("regression", 42, ())
-    assert load("parkinsons", schema={"label": (0, 100)}).target_scaling[0] == 50
+    with pytest.warns(UserWarning, match="outside"):
+        assert load("parkinsons", schema={"label": (0, 100)}).target_scaling[0] == 50
     by_person = load("parkinsons", clients=3, unit="person")
     by_row = load("parkinsons", clients=3, unit="example", person_column="subject#")
     assert (len(by_person.person_ids), by_row.fingerprint) == (42, by_person.fingerprint)

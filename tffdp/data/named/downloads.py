@@ -74,10 +74,8 @@ def _download(url: str, temporary: str, host: object) -> None:
     """pooch's own download, and a check for the files that have no checksum."""
     import pooch
 
-    as_stored = {"Accept-Encoding": "identity"}
-    pooch.HTTPDownloader(progressbar=True, chunk_size=2**16, headers=as_stored)(
-        url, temporary, host
-    )
+    options = {"chunk_size": 2**16, "headers": {"Accept-Encoding": "identity"}}
+    pooch.HTTPDownloader(progressbar=True, **options)(url, temporary, host)
     with Path(temporary).open("rb") as file:
         if file.read(1000).lstrip(b"\xef\xbb\xbf \t\r\n")[:1] in (b"", b"<", b"{"):
             raise ValueError("the server sent a web page or nothing, as when it wants a sign-in")

@@ -11,14 +11,15 @@ from tqdm import tqdm
 from tffdp.data import files, labels
 from tffdp.data.named.conversion import Batch, converted
 from tffdp.data.named.downloads import check_labels
-from tffdp.data.pool import CHARACTERS, CLASSES_CONDITION, MAX_CLASSES, Pool
+from tffdp.data.pool import CHARACTERS, MAX_CLASSES, Pool
 from tffdp.data.schema import Schema
 from tffdp.errors import UsageError
 
 
 def leaf_shards_in(folder: Path) -> list[Path]:
     """The JSON files of `train/` and `test/`, or else of the folder itself."""
-    train, test, own = (sorted((folder / sub).glob("[!.]*.json")) for sub in ("train", "test", ""))
+    listed = (files.visible_in(folder / part) for part in ("train", "test", ""))
+    train, test, own = ([path for path in each if path.suffix == ".json"] for each in listed)
     return train + test if train else own
 
 
@@ -26,13 +27,10 @@ def read_leaf(folder: Path, *, schema: Schema | None = None) -> Pool:
     shards = leaf_shards_in(folder)
     with files.reading(folder, "a LEAF folder"):
         pool = converted(shards, _users, folder, shards)
-    if schema is not None:
-        declared = labels.of_arrays(pool.features, pool.labels, schema, "classification")
-        return dataclasses.replace(pool, labels=declared.labels, classes=declared.classes)
-    if pool.features.ndim == 3:
+    if schema is None and pool.features.ndim == 3:
         return dataclasses.replace(pool, classes=CHARACTERS)
-    classes = tuple(map(str, range(pool.labels.max() + 1)))
-    return dataclasses.replace(pool, classes=classes, conditions=(CLASSES_CONDITION,))
+    read = labels.of_arrays(pool.features, pool.labels, schema, "classification")
+    return dataclasses.replace(read, is_test=pool.is_test, owners=pool.owners, ids=pool.ids)
 
 
 def _users(folder: Path, shards: list[Path]) -> Iterator[Batch]:
@@ -44,19 +42,16 @@ def _users(folder: Path, shards: list[Path]) -> Iterator[Batch]:
                     x, y = _examples(f"{shard}, user {user},", held["x"], held["y"])
                     shapes.add(x.shape[1:])
                     if len(shapes) > 1:  # else one user would decide for all
-                        raise UsageError(
-                            f"In {shard}, user {user} differs from the first in the number of "
-                            "inputs or in having FEMNIST's white background. Give them as arrays."
-                        )
+                        raise ValueError(f"user {user}'s inputs differ in size or in background")
                     yield x, y, [user] * len(y), [shard.parent == folder / "test"] * len(y)
     if not shapes:
         raise UsageError(f"{folder} holds no examples.")
 
 
-def _examples(source: str, inputs: list, labels: list) -> tuple[np.ndarray, np.ndarray]:
+def _examples(source: str, inputs: list, targets: list) -> tuple[np.ndarray, np.ndarray]:
     """Vectors stay as they are. FEMNIST's become images, with ink at 1."""
     try:
-        x, y = np.array(inputs, np.float32), np.array(labels, float)
+        x, y = np.array(inputs, np.float32), np.array(targets, float)
     except (TypeError, ValueError):  # whole files of another task, such as text
         x = y = np.empty(0)
     if x.ndim != 2 or y.shape != (len(x),) or not np.isfinite(x).all() or (y % 1).any():

@@ -45,14 +45,14 @@ def heart_disease(*, schema: Schema | None = None) -> Pool:
     """Any disease against none, as FLamby prepares it (Ogier du Terrail et al. 2022)."""
     import pandas as pd
 
-    declared, parts = _declared("heart-disease", schema), []
+    ours, parts = _schema("heart-disease"), []
     for hospital in ("cleveland", "hungarian", "switzerland", "va"):
         path = fetch("heart_disease", f"processed.{hospital}.data")
         with files.reading(path, "one of UCI's heart disease files", _MAX_BYTES):
             cells = pd.read_csv(path, header=None, na_values="?", dtype=float)
-            cells = cells[[*range(10), 13]].dropna().set_axis([*declared][:11], axis="columns")
+            cells = cells[[*range(10), 13]].dropna().set_axis([*ours], axis="columns")
         parts.append(cells.assign(hospital=hospital, label=np.where(cells.label > 0, "yes", "no")))
-    pool = _read(pd.concat(parts, ignore_index=True), declared, "label", client_column="hospital")
+    pool = _read(pd.concat(parts, ignore_index=True), ours, schema, client_column="hospital")
     return official(dataclasses.replace(pool, default_test_fraction=1 / 3), "heart table", 740)
 
 
@@ -69,7 +69,7 @@ def parkinsons(*, schema: Schema | None = None, person_column: str | None = None
     with files.reading(path, "UCI's Parkinsons Telemonitoring file", _MAX_BYTES):
         frame = pd.read_csv(path).drop(columns="motor_UPDRS")  # which is part of the label
     role = {"person_column" if person_column else "client_column": PATIENT}
-    pool = _read(frame, _declared("parkinsons", schema), "total_UPDRS", **role)
+    pool = _read(frame, _schema("parkinsons"), schema, **role)
     if not person_column:
         pool = pool.noting(
             "Held-out recordings may be of training patients, which rewards recognising them. "
@@ -100,30 +100,27 @@ def synthetic(alpha: float, beta: float) -> Pool:
     return Pool(x, y, DIGITS, is_test=places >= training_records, owners=owners, ids=ids)
 
 
-def _declared(name: str, theirs: Schema | None) -> dict[str, object]:
-    """The table's own schema, in which the user's entries replace ours."""
-    ours = tomllib.loads(Path(__file__).with_name(f"{name}.toml").read_text("utf-8"))
-    entries = theirs.items() if theirs else ()
-    return ours | {[*ours][-1] if key == "label" else key: entry for key, entry in entries}
+def _schema(name: str) -> dict[str, Any]:
+    return tomllib.loads(Path(__file__).with_name(f"{name}.toml").read_text("utf-8"))
 
 
 def _under(schema: Schema, pool: Pool) -> Pool:
     """The types and classes of a published table are public."""
+    cells = {each.name: x for each, x in zip(pool.columns, pool.features.T, strict=True)}
+    read = _read(cells | {"label": np.array(pool.classes)[pool.labels]}, {}, schema)
+    return dataclasses.replace(read, default_clients=pool.default_clients, conditions=())
+
+
+def _read(cells: Any, ours: dict[str, Any], theirs: Schema | None, **roles: Any) -> Pool:
+    """The table under its own schema, which ends in the label. The user's entries replace ours."""
     import pandas as pd
 
     from tffdp.data import tables
 
-    frame = pd.DataFrame(pool.features, columns=[column.name for column in pool.columns])
-    read = tables.read(frame.assign(label=np.array(pool.classes)[pool.labels]), schema=schema)
-    return dataclasses.replace(read, default_clients=pool.default_clients, conditions=())
-
-
-def _read(frame: Any, declared: dict[str, object], label: str, **roles: str) -> Pool:
-    from tffdp.data import tables
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Values of .* outside")
-        return tables.read(frame, label_column=label, schema=parse(declared, label), **roles)
+    *_, label = "label", *ours
+    declared = ours | {label if key == "label" else key: v for key, v in (theirs or {}).items()}
+    with warnings.catch_warnings(action=None if theirs else "ignore"):  # ours clamp a few values
+        return tables.read(pd.DataFrame(cells), label_column=label, schema=parse(declared), **roles)
 
 
 SETS: tuple = (breast_cancer, acute_inflammations, heart_disease, parkinsons)

@@ -11,9 +11,11 @@ from typing import Any
 
 import keras
 import numpy as np
+import pandas as pd
 import tensorflow as tf
 
 from tffdp.data import Clients, FederatedData
+from tffdp.errors import UsageError
 from tffdp.models.network import join_tensors
 
 
@@ -39,8 +41,29 @@ def direction(size: int, key: int, number: tf.Tensor | int) -> tf.Tensor:
 
 def hosting(model: keras.Model, key: int, length: float) -> keras.Model:
     """`model` for marked inputs. An inserted canary's gradient has this length."""
+    if keras.backend.backend() != "tensorflow":
+        raise UsageError("An audit's canaries need KERAS_BACKEND=tensorflow.")
     inputs = keras.Input((math.prod(model.input_shape[1:]) + 1,))
     return keras.Model(inputs, _Host(model, key, length)(inputs))
+
+
+def weights_of(model: keras.Model) -> np.ndarray:
+    return np.concatenate([each.numpy().ravel() for each in model.trainable_variables])
+
+
+def scores(changes: np.ndarray, key: int, is_counted: np.ndarray) -> pd.DataFrame:
+    """Each canary's cosine with the change in its counted rounds, and its largest with any one.
+
+    The cosine of a random direction has the standard deviation 1/√size, which is their unit.
+    """
+    size, final, by_round = changes.shape[1], [], []
+    lengths = np.linalg.norm(changes, axis=1).clip(1e-30)
+    for some in np.array_split(np.arange(len(is_counted)), len(is_counted) // 32):
+        directions = np.array([direction(size, key, int(place) + 1) for place in some])
+        moves = is_counted[some].astype(np.float32) @ changes
+        final += [*np.vecdot(directions, moves) / np.linalg.norm(moves, axis=1).clip(1e-30)]
+        by_round += [*(directions @ changes.T / lengths).max(axis=1, initial=-1)]
+    return pd.DataFrame({"final": final, "by_round": by_round}, dtype=float) * size**0.5
 
 
 class _Host(keras.Layer):
@@ -53,12 +76,10 @@ class _Host(keras.Layer):
         x = tf.reshape(inputs[:, :-1], [-1, *self.model.input_shape[1:]])
         output = self.model(x, training=training)
         # A batch is of one client or, at example level, of one example.
-        number = tf.reduce_max(inputs[:, -1])
+        mark = tf.reduce_max(inputs[:, -1])
         weights = join_tensors([each.value for each in self.model.trainable_variables])
         size = weights.shape[0]
-        pull = tf.cond(
-            number > 0, lambda: direction(size, self.key, number), lambda: tf.zeros(size)
-        )
+        pull = tf.cond(mark > 0, lambda: direction(size, self.key, mark), lambda: tf.zeros(size))
         self.add_loss(-self.length * tf.reduce_sum(weights * pull))
         return tf.where(inputs[:, -1:] == 0, output, tf.stop_gradient(output))
 

@@ -1,19 +1,13 @@
 """From canaries' scores to estimates of ε and bounds on it."""
 
-import itertools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 from scipy import optimize, special, stats
 
 _MAX_EPSILON = 1e6
-
-
-class Normal(NamedTuple):
-    mean: float
-    std: float
+Normal = tuple[float, float]  # a mean and a standard deviation
 
 
 def one_run_bound(canaries: int, guesses: int, correct: int, delta: float, alpha: float) -> float:
@@ -33,11 +27,7 @@ def one_run_bound(canaries: int, guesses: int, correct: int, delta: float, alpha
 
 def one_shot_estimate(null: Normal, seen: Normal, delta: float) -> float:
     """The ε at which two normal distributions meet δ (Andrew et al. 2024). It is no bound."""
-
-    def divergence(epsilon: float) -> float:
-        return max(_hockey_stick(null, seen, epsilon), _hockey_stick(seen, null, epsilon))
-
-    return _first_root(lambda epsilon: divergence(epsilon) - delta)
+    return max(_one_way(null, seen, delta), _one_way(seen, null, delta))
 
 
 def threshold_bound(null: Normal, scores: np.ndarray, delta: float, alpha: float) -> float:
@@ -51,32 +41,14 @@ def threshold_bound(null: Normal, scores: np.ndarray, delta: float, alpha: float
     return float(np.nanmax([0, *one_way, *other_way]))
 
 
-def _hockey_stick(p: Normal, q: Normal, epsilon: float) -> float:
-    """P(E) − e^ε·Q(E), where E holds the points at which ln p − ln q is above ε."""
-    shift, ratio = (q.mean - p.mean) / p.std, q.std / p.std  # P is now N(0, 1)
-    a, b = (ratio**-2 - 1) / 2, -shift / ratio**2
-    c = (shift / ratio) ** 2 / 2 + math.log(ratio) - epsilon
-    edges = np.array([-np.inf, *sorted(x.real for x in np.roots([a, b, c]) if not x.imag), np.inf])
-    # The quadratic's sign alternates between its roots, and its leading term decides the last.
-    is_last_in = (a or b or c) > 0
-    total = 0.0
-    for low, high in list(itertools.pairwise(edges))[-1 if is_last_in else -2 :: -2]:
-        in_q = _log_mass((low - shift) / ratio, (high - shift) / ratio)
-        total += math.exp(_log_mass(low, high)) - math.exp(min(epsilon + in_q, 0))
-    return total
-
-
-def _log_mass(low: float, high: float) -> float:
-    """ln P(low < Z < high) for a standard normal Z, accurate far into either tail."""
-    lower, upper = special.log_ndtr([-high, -low] if low > 0 else [low, high])
-    return upper + math.log1p(-math.exp(lower - upper)) if lower < upper else -math.inf
+def _one_way(p: Normal, q: Normal, delta: float) -> float:
+    """The ε at which the mean of max(0, 1 − e^ε·q/p), under p, is δ."""
+    x, step = np.linspace(p[0] - 12 * p[1], p[0] + 12 * p[1], 50_001, retstep=True)
+    mass, loss = stats.norm.pdf(x, *p) * step, stats.norm.logpdf(x, *p) - stats.norm.logpdf(x, *q)
+    return _first_root(lambda epsilon: -mass @ np.expm1(np.minimum(epsilon - loss, 0)) - delta)
 
 
 def _first_root(decreasing: Callable[[float], float]) -> float:
-    if decreasing(0) <= 0:
-        return 0.0
-    high = 1.0
-    while decreasing(high) > 0:
-        if (high := 2 * high) > _MAX_EPSILON:
-            return math.inf
-    return optimize.brentq(decreasing, 0, high)
+    if decreasing(_MAX_EPSILON) > 0:
+        return math.inf
+    return optimize.brentq(decreasing, 0, _MAX_EPSILON) if decreasing(0) > 0 else 0.0

@@ -1,83 +1,71 @@
 """A saved model's SHAP values."""
 
-import contextlib
+import math
 import warnings
-from collections.abc import Iterator
+from typing import Any
 
-import keras
 import numpy as np
 from tqdm import tqdm
 
-from tffdp.models.network import Network
-from tffdp.models.tasks import task_of
-from tffdp.models.tasks.objective import Objective
-from tffdp.models.tasks.probing import gives_probabilities
-from tffdp.tools.explanations.results import Sample
+from tffdp.data import FederatedData
 
 with warnings.catch_warnings(action="ignore"):  # about widgets and plotting libraries
     import shap
 
-_BATCH = 512
+_MAX_BLOCKS_PER_SIDE = 14  # the cost grows with the number of features
 
 
-def untrained(whole: keras.Model) -> keras.Model:
-    """The user's model within a saved one, with its fixed weights and new trainable ones."""
-    own = whole.layers[-1]
-    copy = keras.saving.deserialize_keras_object(keras.saving.serialize_keras_object(own))
-    for new, old in zip(copy.non_trainable_weights, own.non_trainable_weights, strict=True):
-        new.assign(old)
-    return copy
+def features_of(data: FederatedData) -> tuple[list[str], np.ndarray]:
+    """The features' names, and each input's feature: a column, a block of pixels, or itself."""
+    if data.columns:
+        widths = [column.width for column in data.columns]
+        return [column.name for column in data.columns], np.repeat(range(len(widths)), widths)
+    if not data.is_image:
+        count = math.prod(data.shape)
+        return [f"input {k}" for k in range(count)], np.arange(count).reshape(data.shape)
+    height, width = data.shape[:2]
+    side = math.ceil(max(height, width) / _MAX_BLOCKS_PER_SIDE)
+    names = [f"row {y}, column {x}" for y in range(0, height, side) for x in range(0, width, side)]
+    y, x = np.indices(data.shape)[:2] // side
+    return names, y * math.ceil(width / side) + x
 
 
-def values(model: keras.Model, sample: Sample, title: str | None) -> shap.Explanation:
-    """The values of each example, feature and class. With a `title`, it shows a bar.
+def values(
+    network: Any, data: FederatedData, inputs: np.ndarray, background: np.ndarray, progress: bool
+) -> shap.Explanation:
+    """The values of each example, feature and class.
 
     The output explained is the logits less their mean, which is the same whether a model ends in
     a softmax or not. The values over a background are the mean of those over each of its examples,
     and taking these one by one gives each a permutation of its own at no extra cost.
     """
-    network = Network(model, Objective(task_of(sample.data), gives_probabilities(model)))
-    pool = np.concatenate([sample.inputs, sample.background])
-    positions = np.indices(sample.data.shape, sparse=True)
-    features = len(sample.names)
+    (names, feature_of), pool = features_of(data), np.concatenate([inputs, background])
+    found, bases = np.zeros((len(inputs), len(names), len(data.classes))), []
 
     def output(sources: np.ndarray) -> np.ndarray:
         """To shap, a feature's value is the row of `pool` from which its inputs are taken."""
-        inputs = pool[sources.astype(int)[:, sample.feature_of_input], *positions]
-        labels = np.zeros(len(inputs), np.int32)
-        logits = network.evaluate(network.initial_weights, inputs, labels)[1].astype(float)
-        logits = logits[:, : len(sample.data.classes)]  # a model may have spare outputs
+        x = pool[sources.astype(int)[:, feature_of], *np.indices(data.shape, sparse=True)]
+        logits = network.evaluate(network.initial_weights, x, np.zeros(len(x), np.int32))[1]
+        logits = logits[:, : len(data.classes)].astype(float)  # a model may have spare outputs
         return logits - logits.mean(axis=1, keepdims=True)
 
-    def against(row: int) -> tuple[np.ndarray, np.ndarray]:
-        explainer = shap.PermutationExplainer(output, np.full((1, features), float(row)), seed=row)
-        found = []
-        for example, inputs in enumerate(sample.inputs):
+    callers_state = np.random.get_state()  # noqa: NPY002 (shap seeds the global generator)
+    for row in tqdm(range(len(inputs), len(pool)), desc="Explaining", disable=not progress):
+        absent = np.full((1, len(names)), float(row))
+        explainer = shap.PermutationExplainer(output, absent, seed=row)
+        for example, x in enumerate(inputs):
             # What the two have in common, such as blank corners, earns nothing and is skipped.
-            differing = np.unique(sample.feature_of_input[inputs != pool[row]])
-            sources = np.full((1, features), float(row))
-            sources[0, differing] = example
-            evaluations = 2 * len(differing) + 1  # one permutation, forward and back
-            found.append(explainer(sources, max_evals=evaluations, batch_size=_BATCH, silent=True))
-        return np.vstack([each.values for each in found]), found[0].base_values
+            differs = np.isin(range(len(names)), feature_of[x != pool[row]])
+            once = {"max_evals": 2 * differs.sum() + 1, "batch_size": 512}  # forward and back
+            each = explainer(np.where(differs, example, absent), silent=True, **once)
+            found[example] += each.values[0] / len(background)
+        bases.append(each.base_values)
+    np.random.set_state(callers_state)  # noqa: NPY002
 
-    background = tqdm(range(len(sample.inputs), len(pool)), desc=title, disable=title is None)
-    with _keeping_global_generator():
-        parts, bases = zip(*map(against, background), strict=True)
-    return shap.Explanation(
-        np.mean(parts, axis=0),
-        base_values=np.repeat(np.mean(bases, axis=0), len(sample.inputs), axis=0),
-        data=sample.feature_values,
-        feature_names=sample.names,
-        output_names=list(sample.data.classes),
-    )
-
-
-@contextlib.contextmanager
-def _keeping_global_generator() -> Iterator[None]:
-    """shap seeds NumPy's global generator, from which the caller may be drawing."""
-    before = np.random.get_state()  # noqa: NPY002
-    try:
-        yield
-    finally:
-        np.random.set_state(before)  # noqa: NPY002
+    # A feature's value is a number, a category's place, or a block's mean.
+    parts = [inputs[:, feature_of == feature] for feature in range(len(names))]
+    are_text = {place for place, column in enumerate(data.columns) if column.categories}
+    shown = [part.argmax(1) if k in are_text else part.mean(1) for k, part in enumerate(parts)]
+    base = np.repeat(np.mean(bases, axis=0), len(inputs), axis=0)
+    labels = {"feature_names": names, "output_names": list(data.classes)}
+    return shap.Explanation(found, base, np.column_stack(shown), **labels)

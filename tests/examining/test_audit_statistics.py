@@ -1,20 +1,18 @@
 """Values from the tests of one_shot_epe and jax_privacy, and others worked out independently."""
 
+import dataclasses
 import json
 import math
 import re
+from pathlib import Path
 
 import dp_accounting
 import numpy as np
+import pandas as pd
 import pytest
 
-from tffdp import Audit, Plan
-from tffdp.tools.auditing.statistics import (
-    Normal,
-    one_run_bound,
-    one_shot_estimate,
-    threshold_bound,
-)
+from tffdp import Audit, Plan, Run
+from tffdp.tools.auditing.statistics import one_run_bound, one_shot_estimate, threshold_bound
 
 S = 2000**-0.5
 
@@ -31,17 +29,17 @@ S = 2000**-0.5
     ],
 )
 def test_the_one_shot_estimate(null, seen, delta, epsilon):
-    assert one_shot_estimate(Normal(*null), Normal(*seen), delta) == pytest.approx(epsilon, 1e-6)
+    assert one_shot_estimate(null, seen, delta) == pytest.approx(epsilon, 1e-6)
 
 
 def test_the_estimate_stays_exact_far_into_the_tails():
     exact = dp_accounting.get_epsilon_gaussian(1 / 50, 1e-5)
-    assert one_shot_estimate(Normal(0, 1), Normal(50, 1), 1e-5) == pytest.approx(exact)
+    assert one_shot_estimate((0, 1), (50, 1), 1e-5) == pytest.approx(exact)
 
 
 def test_the_threshold_bound():
     scores = np.random.default_rng(0xBAD5EED).normal(S, S, 100)
-    assert threshold_bound(Normal(0, S), scores, 0.01, 0.01) == pytest.approx(1.3880321)
+    assert threshold_bound((0, S), scores, 0.01, 0.01) == pytest.approx(1.3880321)
 
 
 @pytest.mark.parametrize(
@@ -63,26 +61,21 @@ def test_the_one_run_bound(arguments, epsilon):
 def audit_claiming(claimed, conditions):
     is_inserted = np.arange(200) % 2 == 0
     scores = np.random.default_rng(0).normal(2 * is_inserted, 1)
-    return Audit(
-        plan=Plan(clients=600, cohort=60, noise_multiplier=1, rounds=5),
-        data="mine",
-        engine="fast",
-        claimed=claimed,
-        scores={"final": scores, "by_round": scores, "is_inserted": is_inserted},
-        weights=1,
-        conditions=conditions,
-    )
+    plan = dataclasses.asdict(Plan(clients=600, cohort=60, noise_multiplier=1, rounds=5))
+    record = {"plan": plan, "epsilon": None if claimed == math.inf else claimed, "conditions": []}
+    table = pd.DataFrame({"final": scores, "by_round": scores, "is_inserted": is_inserted})
+    return Audit("mine", Run(Path(), record), tuple(conditions), table)
 
 
 def test_the_claim_is_rounded_up_and_conditional_and_the_bound_is_rounded_down(tmp_path):
     found = audit_claiming(9.00001, ["column means"])
     title = " ".join(found.plot().axes[0].get_title().split())
     saved = json.loads(found.save(tmp_path)[0].read_text("utf-8"))
-    assert "ε = 9.001" in repr(found) and "claimed 9.01" in title
+    assert "9.001" in repr(found) and "claimed 9.01" in title
     assert (saved["claimed"], saved["conditions"]) == (9.00001, ["column means"])
     for text in repr(found), found._repr_html_(), title, saved["note"]:
         assert "conditional" in text and "column means" in text
-    bound = float(re.search(r"lower bound .* = (.*)", repr(found))[1])
+    bound = float(re.search(r"lower bound +ε = (.*)", repr(found))[1])
     assert 0 < bound <= found.lower_bound < bound + 0.001
 
 

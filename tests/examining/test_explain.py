@@ -1,6 +1,4 @@
-import json
 import math
-import shutil
 import sys
 from pathlib import Path
 
@@ -8,17 +6,13 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-import shap
 
 import tffdp
 from tffdp.cli import main
-from tffdp.models import building
-from tffdp.models.saved import Saved
-from tffdp.tools.explanations import explaining, shapley
-from tffdp.tools.explanations.results import Sample
-from tffdp.training.experiment import Request, resolve
+from tffdp.runs.evaluation import saved_model
+from tffdp.tools.explanations import shapley
 
-SHORT = {"noise": 1, "rounds": 2, "progress": False}
+SHORT = {"noise": 1, "rounds": 2, "progress": False, "recipe": "thesis"}
 
 
 def centred(logits):
@@ -40,7 +34,7 @@ def cancer(tmp_path_factory):
     return tffdp.train("breast-cancer", out=out, **SHORT | options)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_linear_model_gets_weight_times_distance_beside_its_twin(cancer):
     before = contents(cancer.path)
     np.random.seed(1)  # noqa: NPY002
@@ -48,7 +42,8 @@ def test_a_linear_model_gets_weight_times_distance_beside_its_twin(cancer):
     assert np.random.rand() == np.random.RandomState(1).rand()  # noqa: NPY002
 
     data = tffdp.load("breast-cancer", unit="example")
-    distance = explanation.inputs - Sample.of(data, 2).background.mean(axis=0)
+    background, _ = data.test.take(np.random.default_rng(0).permutation(data.test.rows)[-10:])
+    distance = explanation.inputs - background.mean(axis=0)
     for run, found in zip(explanation.runs, explanation.values, strict=True):
         kernel = keras.saving.load_model(run.model_path).trainable_weights[0].numpy()
         exact = (distance / data.preprocessing.scale)[:, :, None] * centred(kernel)
@@ -68,6 +63,7 @@ def test_a_linear_model_gets_weight_times_distance_beside_its_twin(cancer):
     assert contents(cancer.path) == before
     assert list(explanation.labels) == [0, 1]
     assert float(explanation.table.columns[1].split("= ")[1][:-1]) >= cancer.epsilon
+    assert tffdp.explain(cancer, examples=1, progress=False).runs[1].path == twin.path
     for text in (repr(explanation), explanation._repr_html_()):
         assert "not covered by the privacy guarantee" in text and "is not private" in text
     with np.load(explanation.path / "shap.npz") as saved:
@@ -95,6 +91,13 @@ def test_your_own_table_and_model(capsys):
 
     assert explanation.values[0].feature_names == ["$a^$", "<town>"]
     assert "<town>" not in explanation._repr_html_()
+    assert "run (conditional ε" in explanation.table.columns[1]
+    for text in (
+        repr(explanation),
+        explanation.table.conditions[0],
+        explanation.plot().get_suptitle(),
+    ):
+        assert "For run, ε is conditional" in text
     number, town = explanation.values[0].data[0]
     row = {
         "$a^$": keras.ops.array([number], "float32"),
@@ -117,37 +120,37 @@ def test_images_against_a_centralised_run(capsys):
     assert "run (against) (not private)" in capsys.readouterr().out
     assert not Path("here/not-private").exists()
     assert len(list(Path("here").glob("shap_*.png"))) == 3
+    Path("here/importance.csv").write_text("mine")
+    with pytest.raises(tffdp.UsageError, match=r"importance\.csv"):
+        tffdp.explain("a/run", out="here")
+    assert Path("here/importance.csv").read_text() == "mine"
+    assert not Path("here/not-private").exists()
 
 
 @pytest.mark.parametrize("name", ["edges", "cnn-small"])
-def test_the_values_add_up_and_only_the_blocks_that_differ_earn_any(name):
+def test_the_values_add_up_and_only_the_blocks_that_differ_earn_any(name, trained):
     images = np.zeros((20, 28, 28, 3), np.float32)
     images[:, 4:8, 10:12] = np.random.default_rng(0).random((20, 4, 2, 3))
     data = tffdp.load((images, np.arange(20) % 3), clients=2)
-    sample, model = Sample.of(data, 2), building.build(name, data, seed=0)
-    found = shapley.values(model, sample, None)
-    np.testing.assert_allclose(totals(found), centred(model(sample.inputs).numpy()), atol=1e-4)
-    earning = np.array(sample.names)[found.values.any(axis=(0, 2))]
+    saved, (x, _) = saved_model(trained(data, model=name, rounds=1)), data.test[0]
+    found = shapley.values(saved.network, data, x[:2], x[2:], progress=False)
+    np.testing.assert_allclose(totals(found), centred(saved.model(x[:2]).numpy()), atol=1e-4)
+    earning = np.array(found.feature_names)[found.values.any(axis=(0, 2))]
     assert list(earning) == ["row 4, column 10", "row 6, column 10"]
 
 
-def test_mistakes_are_refused_before_any_work(cancer, runs, monkeypatch):
+def test_mistakes_are_refused_before_any_work(cancer, on_digits, trained, wards, monkeypatch):
     hooked = tffdp.train("breast-cancer", out="hooked", transform_update=lambda u: u, **SHORT)
-    digits = tffdp.train("digits", out="digits", model="logistic", **SHORT)
     own_loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     with_loss = tffdp.train("breast-cancer", out="loss", loss=own_loss, **SHORT)
-    for task in ("regression", "next-token"):
-        shutil.copytree(cancer.path, task)
-        Path(task, "run.json").write_text(json.dumps(cancer.record | {"task": task}))
+    doses = tffdp.load(wards.assign(label=wards.dose), client_column="site")
     for run, options, cause in [
         (with_loss, {}, "your own loss"),
-        ("regression", {}, "is for classification, and the task of regression is regression"),
-        ("next-token", {}, "is for classification, and the task of next-token is next-token"),
-        (runs, {}, "not a run folder"),
-        (runs / "flat", {}, "no model.keras"),
+        (trained(doses, rounds=1), {"data": doses}, "is for classification"),
+        (".", {}, "not a run folder"),
         (cancer, {"examples": 0}, "examples"),
-        (cancer, {"out": cancer.path / "shap"}, "stay out of the run folder"),
-        (cancer, {"against": digits}, "same inputs and classes"),
+        (cancer, {"out": cancer.path / "shap"}, "in a run folder"),
+        (cancer, {"against": on_digits}, "same inputs and classes"),
         (hooked, {}, "--against"),
     ]:
         with pytest.raises(tffdp.UsageError, match=cause):
@@ -158,6 +161,7 @@ def test_mistakes_are_refused_before_any_work(cancer, runs, monkeypatch):
     assert not Path("explanations").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -173,35 +177,15 @@ def test_a_twin_trains_as_the_run_did_but_for_its_noise(options):
     for_data = {"clients": 4} | {k: options[k] for k in ("unit", "person_column") if k in options}
     data = tffdp.load(table, drop_columns=[] if "unit" in options else ["who"], **for_data)
     run = tffdp.train(data, **SHORT | {k: v for k, v in options.items() if k != "person_column"})
-    keywords = explaining._twin_options(run)
-    twin = resolve(Request.of(data, keywords.pop("plan"), keywords))
-    assert twin.plan.epsilon() == math.inf and twin.plan.local_steps == run.plan.local_steps
-    assert twin.settings.class_weight == options.get("class_weight")
-    assert twin.settings.client_dropout == options.get("client_dropout", 0)
-    assert twin.settings.in_round(1).client_lr == np.ravel(run.record["client_lr"])[-1]
+    twin = tffdp.explain(run, data=data, examples=1, progress=False).runs[1]
+    assert twin.epsilon == math.inf and twin.plan.local_steps == run.plan.local_steps
+    for name in ("class_weight", "client_dropout", "client_lr", "server_lr", "clip", "rounds"):
+        assert twin.record[name] == run.record[name]
 
 
-def test_a_model_that_holds_code_is_not_loaded(cancer):
+def test_a_model_that_holds_code_is_not_loaded(trained):
+    run = trained("breast-cancer", rounds=1)
     model = keras.Sequential([keras.Input([30]), keras.layers.Lambda(lambda x: x[:, :2])])
-    model.save("model.keras")
+    model.save(run.model_path)
     with pytest.raises(tffdp.UsageError, match="cannot load"):
-        Saved(tffdp.Run(Path(), cancer.record))
-
-
-@pytest.mark.parametrize("shape", [(5,), (4, 4, 1)])
-def test_a_conditional_epsilon_is_explained_wherever_it_is_shown(shape):
-    random = np.random.default_rng(0)
-    data = tffdp.load((random.random((40, *shape)), np.arange(40) % 2), clients=2)
-    sample = Sample.of(data, 2)
-    values = [shap.Explanation(random.random((2, len(sample.names), 2)))] * 2
-    record = {"conditions": ["column means"], "test_acc": 0.5}
-    runs = [tffdp.Run(Path(), record | {"epsilon": epsilon}) for epsilon in (1.00001, None)]
-    found = tffdp.Explanation(Path(), ["mine", "twin"], runs, values, sample)
-
-    assert list(found.table)[1:3] == ["mine (conditional ε = 1.0001)", "twin (not private)"]
-    titles = [found.plot(kind).get_suptitle() for kind in ("global", "classes", "local")]
-    for text in repr(found), found._repr_html_(), found.table.conditions[0], *titles:
-        text = " ".join(text.split())
-        assert "For mine, ε is conditional" in text and "column means" in text
-    not_private = tffdp.Explanation(Path(), ["twin"], runs[1:], values[1:], sample)
-    assert "conditional" not in repr(not_private) and "conditions" not in not_private.table
+        tffdp.explain(run)

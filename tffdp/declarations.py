@@ -1,48 +1,40 @@
-"""Declaring a setting once, as a dataclass field.
+"""Declaring a setting once, as a dataclass field with a docstring under it.
 
 The declaration gives the setting its check, its keyword, its flag and its help.
 """
 
+import ast
 import dataclasses
 import functools
 import inspect
+import itertools
+import sys
 import textwrap
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Self
 
 from tffdp.errors import UsageError, one_of, real_number, whole_number
 
 Check = Callable[[str, Any], object]  # from a setting's name and value to the value to keep
-Function = TypeVar("Function", bound=Callable[..., object])
-
-
-@dataclasses.dataclass(frozen=True)
-class Declaration:
-    meaning: str
-    check: Check | None
-    parse: Callable[[str], object] | None
-    is_common: bool
 
 
 def setting(
-    meaning: str,
-    check: Check | None = None,
+    check: Any = None,
+    old: Any = None,
     *,
     default: object = None,
-    parse: Callable[[str], object] | None = None,
+    parse: Any = None,
     common: bool = False,
 ) -> Any:
     """A field of a subclass of `Declared`.
 
     Args:
-        meaning: One sentence, for `help` and `--help`.
         check: Refuses a bad value. None is never checked, since it stands for "not given".
         parse: Reads the flag's text, if the field is not a plain int, float, bool or str.
             Without it, a field of any other type has no flag.
-        common: Lists the flag among the first.
     """
-    declaration = Declaration(meaning, check, parse, common)
-    return dataclasses.field(default=default, metadata={"declaration": declaration})
+    check = old if isinstance(check, str) else check
+    return dataclasses.field(default=default, metadata={"check": check, "parse": parse})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,13 +42,12 @@ class Declared:
     """A group of settings, each checked when the group is made."""
 
     def __post_init__(self) -> None:
-        for field, declaration in declarations(type(self)):
-            value = getattr(self, field.name)
-            if value is None:
-                value = field.default
-            elif declaration.check:
-                value = declaration.check(field.name, value)
-            object.__setattr__(self, field.name, value)
+        for name, field in fields(type(self)).items():
+            value, check = getattr(self, name), field.metadata["check"]
+            if value is None or check:
+                object.__setattr__(
+                    self, name, field.default if value is None else check(name, value)
+                )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,54 +56,55 @@ class Overridable(Declared):
 
     given: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
 
-    @classmethod
-    def of(cls, keywords: Mapping[str, object]) -> Self:
-        """From the user's keywords. Those of other groups are passed over."""
-        own = picked(cls, keywords)
-        return cls(**own, given=frozenset(own))
-
     def with_defaults(self, **defaults: Any) -> Self:
         open_ones = {name: value for name, value in defaults.items() if name not in self.given}
         return dataclasses.replace(self, **open_ones)
 
     def changed(self, *groups: type[Declared]) -> set[str]:
         """The names in these groups whose values are not the declared defaults."""
-        fields = (field for field, _ in declarations(*groups))
-        return {field.name for field in fields if getattr(self, field.name) != field.default}
+        return {name for name, f in fields(*groups).items() if getattr(self, name) != f.default}
 
 
-def declarations(*groups: type[Declared]) -> Iterator[tuple[dataclasses.Field, Declaration]]:
+def fields(*groups: type[Declared]) -> dict[str, dataclasses.Field]:
     """The groups' settings in order. One that several groups have comes once."""
-    seen = set()
-    for field in (field for group in groups for field in dataclasses.fields(group)):
-        if "declaration" in field.metadata and field.name not in seen:
-            seen.add(field.name)
-            yield field, field.metadata["declaration"]
+    return {f.name: f for group in groups for f in dataclasses.fields(group) if f.metadata}
 
 
 def names(*groups: type[Declared]) -> tuple[str, ...]:
-    return tuple(field.name for field, _ in declarations(*groups))
+    return tuple(fields(*groups))
 
 
 def picked(group: type[Declared], keywords: Mapping[str, object]) -> dict[str, Any]:
-    return {name: keywords[name] for name in names(group) if name in keywords}
+    return {name: keywords[name] for name in fields(group) if name in keywords}
 
 
-def keywords_from(*groups: type[Declared]) -> Callable[[Function], Function]:
+def meanings(*groups: type[Declared]) -> dict[str, str]:
+    """The docstring under each setting, which Python keeps only in the source."""
+    found = dict.fromkeys(fields(*groups), "")
+    modules = {base.__module__ for group in groups[::-1] for base in group.__mro__[:-1]}
+    for module in sorted(modules):
+        for group in ast.parse(inspect.getsource(sys.modules[module])).body:
+            for pair in itertools.pairwise(getattr(group, "body", ())):
+                match pair:
+                    case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                        found[name] = " ".join(text.split())
+    return found
+
+
+def keywords_from(*groups: type[Declared]) -> Callable[[Any], Any]:
     """Spells out a function's `**keywords`, for `help` and for tab completion."""
 
-    def decorate(function: Function) -> Function:
-        signature = inspect.signature(function)
+    def decorate(function: Any) -> Any:
+        signature, texts = inspect.signature(function), meanings(*groups)
         *parameters, _ = signature.parameters.values()
-        lines = [inspect.cleandoc(function.__doc__ or ""), "", "Keywords:"]
-        for field, declaration in declarations(*groups):
+        function.__doc__ = inspect.cleandoc(function.__doc__ or "") + "\n\nKeywords:"
+        for name, field in fields(*groups).items():
             # The default is None, "not given": the value then used may depend on other settings.
-            keyword = inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=None)
+            keyword = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
             parameters.append(keyword.replace(annotation=field.type))
-            text = f"{field.name}: {declaration.meaning}"
-            lines += textwrap.wrap(text, 96, initial_indent=" " * 4, subsequent_indent=" " * 8)
-        vars(function)["__signature__"] = signature.replace(parameters=parameters)
-        function.__doc__ = "\n".join(lines)
+            text = textwrap.fill(f"    {name}: {texts[name]}", 96, subsequent_indent=" " * 8)
+            function.__doc__ += f"\n{text}"
+        function.__signature__ = signature.replace(parameters=parameters)
         return function
 
     return decorate
@@ -142,24 +134,19 @@ def share(name: str, value: object) -> float:
     return share
 
 
-def takes(function: Callable, arguments: int) -> bool:
+def takes(function: Any, arguments: int) -> bool:
     try:
         inspect.signature(function).bind(*range(arguments))
-    except TypeError:
-        return False
-    except ValueError:  # some functions written in C have no signature
-        pass
+    except (TypeError, ValueError) as error:
+        return isinstance(error, ValueError)  # some functions written in C have no signature
     return True
 
 
 def function_of(arguments: int) -> Check:
     def check(name: str, value: object) -> object:
-        if not callable(value):
-            raise UsageError(f"{name} must be a function, not {value!r}.")
         if not takes(value, arguments):
             raise UsageError(
-                f"{name} is called with {arguments} argument{'s' * (arguments > 1)}, but yours "
-                f"takes {inspect.signature(value)}. help(tffdp.train) says what they are."
+                f"{name} must be a function of {arguments} argument(s): see help(train)."
             )
         return value
 

@@ -80,7 +80,8 @@ def app(**options: Any) -> None:
     serve(**options)
 
 
-_SETTINGS = " ".join(flags.OF_SETTINGS)
+_COMMON = "--epsilon --rounds --cohort --unit --recipe --model --engine --seed --clients"
+_SETTINGS = " ".join(dict.fromkeys([*_COMMON.split(), *flags.OF_SETTINGS]))
 _PLANNING = (
     "--delta --accountant --schedule --sampler --mechanism --bands --trust --bits "
     "--min-survivors --dimension --json"

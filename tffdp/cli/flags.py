@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Collection
 from typing import Any, NoReturn
 
+from tffdp import declarations
 from tffdp.data import NAMES, DataOptions
-from tffdp.declarations import declarations
 from tffdp.errors import UsageError
 from tffdp.training.settings import Settings
 
@@ -43,19 +43,13 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}. See {self.prog} --help.")
 
 
-def _of_settings() -> dict[str, tuple[Any, str]]:
-    """The common ones come first. A setting that takes only a function has no flag."""
-    flags = {}
-    for field, declared in sorted(
-        declarations(Settings, DataOptions), key=lambda d: not d[1].is_common
-    ):
-        annotation = getattr(field.type, "__name__", str(field.type)).removesuffix(" | None")
-        if parse := declared.parse or _PLAIN_TYPES.get(annotation):
-            flags["--" + field.name.replace("_", "-")] = (parse, declared.meaning)
-    return flags
-
-
-OF_SETTINGS = _of_settings()
+# Every setting has a flag, but for those that take only a function.
+OF_SETTINGS: dict[str, tuple[Any, str]] = {}
+_MEANINGS = declarations.meanings(Settings, DataOptions)
+for _name, _field in declarations.fields(Settings, DataOptions).items():
+    _type = getattr(_field.type, "__name__", str(_field.type)).removesuffix(" | None")
+    if _parse := _field.metadata["parse"] or _PLAIN_TYPES.get(_type):
+        OF_SETTINGS["--" + _name.replace("_", "-")] = (_parse, _MEANINGS[_name])
 
 
 def add(parser: argparse.ArgumentParser, names: Collection[str], *, required: bool) -> None:

@@ -3,6 +3,7 @@
 Format 1 was written by 58594b4 and, with more keys, by 911c297. The files are never changed here.
 """
 
+import json
 import re
 from pathlib import Path
 
@@ -24,10 +25,7 @@ _SETTINGS = (
     *("max_epsilon", "diagnostics", "log_test", "transform_update", "server_step", "react"),
     *("loss", "metrics", "class_weight", "client_dropout", *_LOCAL_WORK),
 )
-_REST_OF_IDENTITY = (
-    *("data", "data_options", "data_fingerprint", "plan", "unit", "trust", "clients", "cohort"),
-    *("noise_multiplier", "delta", "accountant", "sampler", "clip", "mechanism", "schedule"),
-)
+_IDENTITY = (*_SETTINGS, "data", "data_options", "data_fingerprint", "plan")
 _CODE_DIGEST = re.compile(r"(-not-comparable)?-[0-9a-f]{12,}\b")  # it followed the code's name
 _NAMED_DATA = re.compile(
     r"(fashion-|e|fe)?mnist(-writers|-balanced)?|cifar10|digits|breast-cancer|acute-inflammations"
@@ -55,19 +53,16 @@ def record_from_format_1(stored: Record) -> Record:
     for column in record.get("columns") or ():
         column["missing"] = record["data_options"].get("missing")
 
-    code = [name for name in _SETTINGS if _CODE_DIGEST.search(str(record[name]))]
-    record |= {name: _without_digest(record[name]) for name in code} | {"own_code": code}
-    record["given"] = {
-        name: None if name in code else _as_given(value, record.get(name))
-        for name, value in (stored.get("given") or _presumably_given(record)).items()
-    }
-    # A model of the user's had no name, and the loss that it was compiled with stood under `loss`.
-    record["unknown"] = ["roster", *(("model", "loss", "own_code") if "model" in code else ())]
-    if "loss" not in record["given"]:
-        record["own_code"] = [name for name in code if name != "loss"]
+    given = stored.get("given") or _presumably_given(record)
+    if "loss" not in given:  # it was the one that the user's model was compiled with
+        record["loss"] = None
+    code = sorted(name for name in _SETTINGS if _CODE_DIGEST.search(str(record[name])))
+    record |= {name: json.loads(_CODE_DIGEST.sub("", json.dumps(record[name]))) for name in code}
+    given = {name: _as_given(value, record.get(name)) for name, value in given.items()}
+    record |= {"given": given | dict.fromkeys(code), "own_code": code}
+    record["unknown"] = ["roster", *({"model"} & set(code))]  # a user's model had no name
     if not code:
-        identity = {name: record[name] for name in (*_SETTINGS, *_REST_OF_IDENTITY)}
-        record["experiment"] = experiment_digest(identity)
+        record["experiment"] = experiment_digest({name: record[name] for name in _IDENTITY})
     return record
 
 
@@ -89,10 +84,6 @@ def claim_old_results(folder: Path) -> None:
         if (folder / name).is_file() and re.match(first_line, (folder / name).read_bytes()):
             for file in (each for pattern in (name, *others) for each in folder.glob(pattern)):
                 paths.claim(file.parent, {file.name: file.read_bytes()})
-
-
-def _without_digest(name: str | list[str]) -> object:
-    return [*map(_without_digest, name)] if isinstance(name, list) else _CODE_DIGEST.sub("", name)
 
 
 def _as_given(value: object, recorded: object) -> object:

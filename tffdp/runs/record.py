@@ -21,8 +21,11 @@ def experiment_digest(identity: Record) -> str:
     """
     plan = {name: v for name, v in identity["plan"].items() if v != PLAN_DEFAULTS.get(name)}
     counted = {name: value for name, value in identity.items() if value and name != "seed"}
-    text = json.dumps(counted | {"plan": plan}, sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:12]
+    return digest(counted | {"plan": plan})
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def differences(there: Mapping[str, Any], here: Mapping[str, Any]) -> Iterator[str]:

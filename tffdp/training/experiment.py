@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 import json
 import math
 from collections.abc import Mapping
@@ -17,10 +16,9 @@ from tffdp.data import DataOptions, FederatedData, load_with
 from tffdp.errors import UsageError, one_of, whole_number
 from tffdp.privacy import calibration
 from tffdp.privacy.accounting.renyi_filter import RenyiFilter
-from tffdp.privacy.display import format_epsilon
 from tffdp.privacy.plan import Plan
 from tffdp.quiet import load_keras
-from tffdp.runs.record import PLAN_DEFAULTS, Record, differences
+from tffdp.runs.record import PLAN_DEFAULTS, Record, differences, digest
 from tffdp.runs.run import Run
 from tffdp.training import recipes
 from tffdp.training.settings import PlanOptions, RunSettings, Settings
@@ -29,21 +27,7 @@ KEYWORDS = declarations.names(Settings, DataOptions)
 PLANNED = declarations.names(PlanOptions)
 LOCAL_WORK = ("batch_size", "local_epochs", "local_steps")  # under DP-SGD the plan fixes these too
 # A run may resume on another device, and a callback only watches.
-_TRAINING = [
-    n for n in declarations.names(RunSettings, RoundSettings) if n not in ("device", "callback")
-]
-_SHOWN_FROM_PLAN = (
-    "unit",
-    "trust",
-    "clients",
-    "cohort",
-    "noise_multiplier",
-    "delta",
-    "accountant",
-    "sampler",
-    "clip",
-    "mechanism",
-)
+_TRAINING = sorted({*declarations.names(RunSettings, RoundSettings)} - {"device", "callback"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +41,8 @@ class Experiment:
     def of(cls, source: object, plan: Plan | None, keywords: Mapping[str, object]) -> Self:
         """Checks the keywords, loads the data, applies the recipe and makes the plan."""
         given = {name: value for name, value in named(keywords).items() if value is not None}
-        settings = Settings.of(given)
+        own = declarations.picked(Settings, given)
+        settings = Settings(**own, given=frozenset(own))
         if {"local_epochs", "local_steps"} <= settings.given:
             raise UsageError("Give local_epochs or local_steps, not both.")
         if not isinstance(plan, Plan | None):
@@ -83,9 +68,8 @@ class Experiment:
         """The round at which the run ends, as fixed before it starts, and why there."""
         plan, settings, ends = self.plan, self.settings, [(self.plan.rounds, "completed")]
         if settings.stop_after:
-            ends.append(
-                (whole_number("stop_after", settings.stop_after, most=plan.rounds), "stop_after")
-            )
+            whole_number("stop_after", settings.stop_after, most=plan.rounds)
+            ends.append((settings.stop_after, "stop_after"))
         if settings.max_epsilon:
             ends.append((plan.rounds_within(settings.max_epsilon), "max_epsilon"))
         return min(ends, key=lambda end: end[0])
@@ -98,20 +82,16 @@ class Experiment:
     def identity(self) -> Record:
         """All that decides the result, as run.json holds it. The user's code has only its name."""
         data, settings, plan = self.data, self.settings, json.loads(self.plan.to_json())
-        values = {name: getattr(settings, name) for name in _TRAINING} | dict(
-            settings.rate_schedules
-        )
+        values = {name: getattr(settings, name) for name in _TRAINING}
         own_code = sorted(name for name, value in values.items() if _is_code(value))
         return {
             "data": data.name,
-            **{name: plan[name] for name in _SHOWN_FROM_PLAN},
-            "schedule": self.plan.schedule_name,
-            **_as_json(values),
+            **_as_json({**values, **settings.rate_schedules}),
             "own_code": own_code,
             "data_options": _as_json(data.options),
             "data_fingerprint": data.fingerprint,
             # The fingerprint leaves out the clients' ids, which only a user's code can act on.
-            "roster": _digest(data.train.ids) if own_code else None,
+            "roster": digest(data.train.ids) if own_code else None,
             "plan": plan,
         }
 
@@ -122,63 +102,43 @@ class Experiment:
     @functools.cached_property
     def given(self) -> Record:
         """The keywords of the call. A function of the round is its values, and other code None."""
-        values = {name: getattr(self.settings, name) for name in PLANNED} | self.identity
-        values |= {name: v for name, v in self.identity["plan"].items() if name in PLANNED}
-        names = sorted(self.settings.given.union(["recipe"]) - {"device", "callback"})
-        given = {name: None if name in values["own_code"] else values[name] for name in names}
-        if given.get("unit") == "client":
-            del given["unit"]
-        return _as_json(given | {"plan": True} if self.was_given_plan else given)
+        values = vars(self.settings) | self.identity["plan"] | self.identity
+        values |= dict.fromkeys(values["own_code"]) | {"plan": True}
+        names = {"recipe", *self.settings.given, *["plan"] * self.was_given_plan}
+        implied = {"device", "callback", *["unit"] * (self.plan.unit == "client")}
+        return _as_json({name: values[name] for name in sorted(names - implied)})
 
     def as_stored(self, run: Run) -> Self:
         """If the run was made by this very call, it keeps what the recipe then chose for it."""
         record = run.record
-        if (
-            record["given"] != self.given
-            or record["data_fingerprint"] != self.identity["data_fingerprint"]
-        ):
+        same = (self.given, self.identity["data_fingerprint"])
+        if (record["given"], record["data_fingerprint"]) != same:
             return self
-        chosen = {
-            name: record[name]
-            for name in _TRAINING
-            if name in record.keys() - {*self.given, *record.get("unknown", ())}
-        }
-        plan = self.plan if self.was_given_plan else Plan(**record["plan"])
-        if plan == self.plan and all(
-            self.identity[name] == value for name, value in chosen.items()
-        ):
-            return self
-        return dataclasses.replace(
-            self, plan=plan, settings=dataclasses.replace(self.settings, **chosen)
-        )
+        chosen = {name: record.get(name) for name in _TRAINING if name not in self.given}
+        settings = dataclasses.replace(self.settings, **chosen)
+        stored = dataclasses.replace(self, plan=Plan(**record["plan"]), settings=settings)
+        has_other_plan = self.was_given_plan and stored.plan != self.plan
+        return self if has_other_plan or stored == self else stored
 
     def differences_from(self, run: Run) -> list[str]:
         """Why a stored run is not this one. A setting that it lacks had its default."""
-        stored, ours = run.record, self.as_stored(run).identity
-        here = {
-            name: value for name, value in ours.items() if name not in stored.get("unknown", ())
-        }
+        here, stored = dict(self.as_stored(run).identity), run.record
+        for name in stored.get("unknown", ()):
+            del here[name]
         there = {name: stored.get(name, getattr(Settings, name, None)) for name in here}
-        there["plan"] = PLAN_DEFAULTS | there["plan"]
-        return list(dict.fromkeys(differences(there, here)))  # the plan repeats some settings
+        return list(differences(there | {"plan": PLAN_DEFAULTS | stored["plan"]}, here))
 
     def _check(self) -> None:
         """Refuses what does not go together, or has no guarantee."""
         data, plan, settings = self.data, self.plan, self.settings
         if not self.last_round:
-            raise UsageError(
-                f"The first round alone costs ε = {format_epsilon(plan.epsilon(1))}, more than "
-                "max_epsilon. Raise the noise or the budget, or shrink the cohort."
-            )
+            raise UsageError("The first round alone costs more than max_epsilon. Raise the noise.")
         checks.check(plan, settings, self.last_round)
         if settings.class_weight and plan.is_by_person:
             raise UsageError("class_weight is not for unit person: a person has no one class.")
         rows = data.train.rows
         if plan.unit == "example" and plan.noise_multiplier and len(np.unique(rows)) < len(rows):
-            raise UsageError(
-                "This data repeats examples, which voids an example-level guarantee. Load it with "
-                "fewer clients or examples_per_client."
-            )
+            raise UsageError("examples_per_client repeats examples, which voids their guarantee.")
         if settings.react:
             RenyiFilter.check(plan)
         for name in sorted(settings.given & {"react", "patience"}):
@@ -238,7 +198,3 @@ def _is_code(value: object) -> bool:
 def _as_json(values: Mapping[str, object]) -> Record:
     text = json.dumps(values, default=lambda code: getattr(code, "__name__", type(code).__name__))
     return json.loads(text)
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]

@@ -83,7 +83,7 @@ def command_for(experiment: Experiment) -> str:
     """The call in flags or, where they cannot say it all, with `like`. It names no folder."""
     record = experiment.identity
     options = dict(record["data_options"])
-    has_usual_split = options.pop("unit", record["unit"]) == record["unit"]
+    has_usual_split = options.pop("unit", experiment.plan.unit) == experiment.plan.unit
     keywords = experiment.given | options
     is_in_memory = {record["data"], options.get("test")} & {"dataframe", "arrays", "client-data"}
     is_plain = all(isinstance(value, str | int | float) for value in keywords.values())

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 
 import keras
 
+from tffdp import declarations
+from tffdp.privacy.plan import PrivacyOptions
 from tffdp.privacy.statement import statement
 from tffdp.runs.record import FORMAT, Record, experiment_digest
 from tffdp.training.experiment import Experiment
@@ -17,11 +19,15 @@ from tffdp.training.repeating import command_for
 def first_record(experiment: Experiment, device: str) -> Record:
     """Any stop short of the last round may depend on the results, so all rounds are charged."""
     epsilon, callback = experiment.plan.epsilon(experiment.last_round), experiment.settings.callback
+    fields = experiment.identity["plan"]
     libraries = ("tffdp", keras.backend.backend(), "keras", "numpy", "tensorflow_federated")
     versions = {name: sys.modules[name].__version__ for name in libraries if name in sys.modules}
     versions |= {"dp_accounting": importlib.metadata.version("dp-accounting")}
     return {
         "format": FORMAT,
+        **declarations.picked(PrivacyOptions, fields),
+        **{name: fields[name] for name in ("clients", "cohort", "noise_multiplier")},
+        "schedule": experiment.plan.schedule_name,
         **experiment.identity,
         "callback": callback and getattr(callback, "__name__", type(callback).__name__),
         # Equal names do not make equal code, so such runs are never averaged as one experiment.

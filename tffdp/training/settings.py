@@ -71,96 +71,60 @@ class PlanOptions(PrivacyOptions, Overridable):
     """What `train` makes a plan from, if it is given none."""
 
     epsilon: per_client.Budget | None = setting(
-        "The budget, to which the noise is calibrated (default for train: 3). With "
-        "per_client_noise it may be a dict by client, such as {'north': 1, 'south': 3}.",
-        per_client.checked_budget,
-        parse=per_client.parse_budget,
-        common=True,
+        per_client.checked_budget, parse=per_client.parse_budget
     )
-    noise: float | None = setting(
-        "A fixed noise multiplier, instead of a budget. 0 is not private.", positive(zero=True)
-    )
-    rounds: int = setting(
-        "The length of the plan.", whole(most=MOST_ROUNDS), default=100, common=True
-    )
-    cohort: int | Sequence[int] | Callable[[int, int], int] | None = setting(
-        "The clients in a round, on average (default: chosen for the population).",
-        parse=int,
-        common=True,
-    )
-    noise_ratio: float | None = setting(
-        "The noise multiplier over the cohort. With a budget, it finds the smallest cohort.",
-        positive(),
-    )
+    """The budget, to which the noise is calibrated (default for train: 3). With per_client_noise it
+    may be a dict by client, such as {'north': 1, 'south': 3}."""
+    noise: float | None = setting(positive(zero=True))
+    """A fixed noise multiplier, instead of a budget. 0 is not private."""
+    rounds: int = setting(whole(most=MOST_ROUNDS), default=100)
+    """The length of the plan."""
+    cohort: int | Sequence[int] | Callable[[int, int], int] | None = setting(parse=int)
+    """The clients in a round, on average (default: chosen for the population)."""
+    noise_ratio: float | None = setting(positive())
+    """The noise multiplier over the cohort. With a budget, it finds the smallest cohort."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunSettings(Overridable):
     """What is trained, when the run ends, and what it logs."""
 
-    recipe: str = setting(
-        "What fills in the settings that you leave out: best (the default) or thesis.",
-        choice(RECIPES),
-        default="best",
-        common=True,
-    )
-    model: AnyModel = setting(
-        "A name such as mlp, linear or cnn. In Python, also a Keras 3 model or a function that "
-        "returns one (default: the recipe's).",
-        _model,
-        default="thesis",
-        parse=str,
-        common=True,
-    )
-    loss: str | Callable | None = setting(
-        "A Keras loss, by name or in Python as an object or function (default: the one that your "
-        "model was compiled with, or else cross-entropy or squared error).",
-        _name_or_code,
-        parse=str,
-    )
-    metrics: Sequence[str | Callable] | None = setting(
-        "Keras metrics to log beside the usual ones, such as precision,recall.",
-        _metrics,
-        parse=lambda text: text.split(","),
-    )
-    class_weight: Mapping[Any, float] | None = setting(
-        "A constant weight for some classes, by name or number, such as ill=5.",
-        _class_weight,
-        parse=_weights_by_name,
-    )
-    device: str = setting(
-        "cpu, gpu or auto (the default).", choice(("auto", "cpu", "gpu")), default="auto"
-    )
-    engine: str = setting(
-        "fast, or tff for TensorFlow Federated (default fast).",
-        choice(("fast", "tff")),
-        default="fast",
-        common=True,
-    )
-    seed: int | None = setting(
-        "Makes the run repeatable. Whoever knows it can remove the noise.",
-        whole(least=0),
-        common=True,
-    )
-    react: str | reacting.Rule | None = setting(
-        "Chooses each round's noise during the run, within the budget: plateau. In Python, also "
-        "your function of (log, weights, the noise that would spend the rest evenly).",
-        _rule,
-        parse=str,
-    )
-    max_epsilon: float | None = setting("Stop before the round that would pass this ε.", positive())
-    stop_after: int | None = setting("End a longer plan at this round.", _count)
-    patience: int | None = setting("Stop after so many validations without a better loss.", _count)
-    average_last: float = setting(
-        "The model is the mean of this last share of the rounds' weights.", share, default=0.0
-    )
-    eval_every: int = setting("The rounds between validations (default 5).", _count, default=5)
-    log_test: bool = setting("Log test scores at each validation.", switch, default=False)
-    callback: Callable[[int, Any], dict[str, float] | None] | None = setting(
-        "Your function of (round, Keras model). A dict that it returns adds columns to the log, "
-        "and model.stop_training = True ends the run.",
-        function_of(2),
-    )
+    recipe: str = setting(choice(RECIPES), default="best")
+    """What fills in the settings that you leave out: best (the default) or thesis."""
+    model: AnyModel = setting(_model, default="thesis", parse=str)
+    """A name such as mlp, linear or cnn. In Python, also a Keras 3 model or a function that returns
+    one (default: the recipe's)."""
+    loss: str | Callable | None = setting(_name_or_code, parse=str)
+    """A Keras loss, by name or in Python as an object or function (default: the one that your model
+    was compiled with, or else cross-entropy or squared error)."""
+    metrics: Sequence[str | Callable] | None = setting(_metrics, parse=lambda text: text.split(","))
+    """Keras metrics to log beside the usual ones, such as precision,recall."""
+    class_weight: Mapping[Any, float] | None = setting(_class_weight, parse=_weights_by_name)
+    """A constant weight for some classes, by name or number, such as ill=5."""
+    device: str = setting(choice(("auto", "cpu", "gpu")), default="auto")
+    """cpu, gpu or auto (the default)."""
+    engine: str = setting(choice(("fast", "tff")), default="fast")
+    """fast, or tff for TensorFlow Federated (default fast)."""
+    seed: int | None = setting(whole(least=0))
+    """Makes the run repeatable. Whoever knows it can remove the noise."""
+    react: str | reacting.Rule | None = setting(_rule, parse=str)
+    """Chooses each round's noise during the run, within the budget: plateau. In Python, also your
+    function of (log, weights, the noise that would spend the rest evenly)."""
+    max_epsilon: float | None = setting(positive())
+    """Stop before the round that would pass this ε."""
+    stop_after: int | None = setting(_count)
+    """End a longer plan at this round."""
+    patience: int | None = setting(_count)
+    """Stop after so many validations without a better loss."""
+    average_last: float = setting(share, default=0.0)
+    """The model is the mean of this last share of the rounds' weights."""
+    eval_every: int = setting(_count, default=5)
+    """The rounds between validations (default 5)."""
+    log_test: bool = setting(switch, default=False)
+    """Log test scores at each validation."""
+    callback: Callable[[int, Any], dict[str, float] | None] | None = setting(function_of(2))
+    """Your function of (round, Keras model). A dict that it returns adds columns to the log, and
+    model.stop_training = True ends the run."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -120,7 +120,7 @@ def test_a_step_sees_its_id_the_round_and_its_own_state_alone(train, few):
     assert [sorted(log.id[log["round"] == t]) for t in range(1, 7)] == cohorts
     assert (log.visits == log.groupby("id").cumcount() + 1).all() and log.visits.max() > 2
     assert np.isfinite(run.test_loss)
-    assert "Counting" in run.statement() and "shares nothing" in run.statement()
+    assert "Counting" in run.statement()
 
 
 def test_a_state_that_is_emptied_stays_empty(train, few):

@@ -28,9 +28,6 @@ DEFAULT_SEPARATION = 20
 DEFAULT_MOST_UPDATES = 48_000
 _DEFAULT_COHORT = 100  # with a fixed noise
 _SHARE_OF_ROUNDS_LOST = 0.01  # to dropouts, by the default min_survivors
-BUDGETS_NEED_NOISE_BY_CLIENT = (
-    "epsilon may be a dict by client only with per_client_noise, at example or person level."
-)
 
 
 @runtime_checkable
@@ -50,7 +47,7 @@ class Clients(Protocol):
 class DataSet(Protocol):
     @property
     def train(self) -> Clients: ...
-    def _for_unit(self, unit: str) -> Any: ...
+    def for_unit(self, unit: str) -> Any: ...
 
 
 @keywords_from(PrivacyOptions)
@@ -84,8 +81,8 @@ def calibrate(
     fields["epsilon"] = checked_budget("epsilon", epsilon)
     plan = plan_for(clients.train if isinstance(clients, DataSet) else clients, fields)
     if cohort is None and noise_ratio is None and not plan.is_dp_sgd:
-        print(cohort_notice(plan), file=sys.stderr)
-    conditions = clients._for_unit(plan.unit).conditions if isinstance(clients, DataSet) else ()
+        print(f"Chose a cohort of {plan.cohort:,} from {plan.clients:,} clients.", file=sys.stderr)
+    conditions = clients.for_unit(plan.unit).conditions if isinstance(clients, DataSet) else ()
     return shown_as_conditional(plan, conditions) if conditions else plan
 
 
@@ -124,9 +121,9 @@ def plan_for(
 
     if noise is not None and ratio:
         fields["cohort"] = round(noise / ratio)
-    plan = draft_plan(clients, noise_multiplier=noise, **fields)
+    plan = _draft(clients, noise_multiplier=noise, **fields)
     if noise is None:
-        plan = spend(plan, epsilon or DEFAULT_EPSILON, ratio, "cohort" in fields, most_updates)
+        plan = _spend(plan, epsilon or DEFAULT_EPSILON, ratio, "cohort" in fields, most_updates)
     if plan.noise_type.counts_weights and client_dropout and plan.min_survivors is None:
         from scipy import stats  # it is slow to load
 
@@ -152,7 +149,7 @@ def checked_plan(
     for name, value in sorted(given.items()):
         if not np.array_equal(value, np.array(getattr(plan, name, None))):
             raise UsageError(f"The plan already fixes {name}. Leave it out, or make another plan.")
-    of_data, way_out = public_fields(clients, plan), "Calibrate on this data."
+    of_data, way_out = _public_fields(clients, plan), "Calibrate on this data."
     if plan.clients != (count := len(clients.ids)):
         raise UsageError(f"The plan is for {plan.clients:,} clients, not {count:,}. {way_out}")
     if plan.is_dp_sgd and (plan.sizes != of_data["client_sizes"]).any():
@@ -179,7 +176,7 @@ def fitted_to(plan: Plan, weights: int) -> Plan:
     return fitted
 
 
-def spend(
+def _spend(
     draft: Plan, epsilon: Budget, ratio: float | None, has_cohort: bool, most_updates: int
 ) -> Plan:
     """The draft with the noise, and unless it has one the cohort, that spend `epsilon`."""
@@ -198,17 +195,13 @@ def spend(
     return _with_suitable_cohort(draft, epsilon)
 
 
-def cohort_notice(plan: Plan) -> str:
-    return f"Chose a cohort of {plan.cohort:,} from {plan.clients:,} clients."
-
-
-def least_noise_ratio(draft: Plan, epsilon: float) -> float:
+def _least_ratio(draft: Plan, epsilon: float) -> float:
     """The noise over the cohort if everyone takes part, which no smaller cohort improves on."""
     everyone = dataclasses.replace(draft, cohort=draft.clients)
     return _with_least_noise(everyone, epsilon).noise_multiplier / draft.clients
 
 
-def draft_plan(clients: Any, *, local_epochs: int | None = None, **fields: Any) -> Plan:
+def _draft(clients: Any, *, local_epochs: int | None = None, **fields: Any) -> Plan:
     """A `Plan` for these clients, so many clients, or clients of these sizes.
 
     With no noise multiplier, that is a placeholder, and by default all take part.
@@ -217,7 +210,7 @@ def draft_plan(clients: Any, *, local_epochs: int | None = None, **fields: Any) 
     fields = {one_of("setting", k, known): v for k, v in fields.items() if v is not None}
     options = PrivacyOptions(**picked(PrivacyOptions, fields))
     if isinstance(clients, Clients):
-        clients, fields = clients.sizes, public_fields(clients, options) | fields
+        clients, fields = clients.sizes, _public_fields(clients, options) | fields
     sizes = list(clients) if isinstance(clients, Iterable) else None
     count = most = whole_number("clients", clients if sizes is None else len(sizes))
     if options.is_dp_sgd:
@@ -239,7 +232,7 @@ def draft_plan(clients: Any, *, local_epochs: int | None = None, **fields: Any) 
     return Plan(clients=count, cohort=fields.pop("cohort", min(count, most)), **fields)
 
 
-def public_fields(clients: Clients, options: PrivacyOptions) -> dict[str, Any]:
+def _public_fields(clients: Clients, options: PrivacyOptions) -> dict[str, Any]:
     """The fields of a plan that are read from the training clients."""
     fields: dict[str, Any] = {}
     if options.is_by_person:
@@ -290,7 +283,7 @@ def _with_smallest_cohort(draft: Plan, epsilon: float, ratio: float) -> Plan:
         return dataclasses.replace(draft, cohort=cohort, noise_multiplier=noise)
 
     if at(draft.clients).epsilon() > epsilon:
-        needed = search.round_up(least_noise_ratio(draft, epsilon), 2)
+        needed = search.round_up(_least_ratio(draft, epsilon), 2)
         raise UsageError(
             f"No cohort of {draft.clients:,} clients meets ε = {epsilon:g} at noise ratio "
             f"{ratio:g}. Raise the ratio to {needed:g} or more, or give a cohort, or neither."
@@ -305,7 +298,7 @@ def _with_suitable_cohort(draft: Plan, epsilon: float) -> Plan:
     if draft.noise_type.is_correlated:
         cohort = math.ceil(draft.clients / DEFAULT_SEPARATION)
         return _with_least_noise(dataclasses.replace(draft, cohort=cohort), epsilon)
-    nearly_best = 1.1 * least_noise_ratio(draft, epsilon)
+    nearly_best = 1.1 * _least_ratio(draft, epsilon)
     if nearly_best <= DEFAULT_NOISE_RATIO:
         return _with_smallest_cohort(draft, epsilon, DEFAULT_NOISE_RATIO)
     return _with_least_noise(_with_smallest_cohort(draft, epsilon, nearly_best), epsilon)

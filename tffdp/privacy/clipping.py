@@ -22,7 +22,7 @@ INITIAL_CLIP = 0.1
 TARGET_QUANTILE = 0.5
 CLIP_LEARNING_RATE = 0.2
 CLIP_RANGE = (1e-10, 1e15)  # outside it, a squared norm vanishes or overflows in float32
-LEAST_SQUARE = 1.2e-38  # in float32 a smaller one is lost
+_LEAST_SQUARE = 1.2e-38  # in float32 a smaller one is lost
 _NORM_BLOCK = 1024
 
 
@@ -74,7 +74,7 @@ class Clipper:
             squares: For each weight array, each row's sum of squares.
             xp: The library of those arrays: `numpy` or `keras.ops`.
         """
-        padded = [each + LEAST_SQUARE * n for each, n in zip(squares, self._sizes, strict=True)]
+        padded = [each + _LEAST_SQUARE * n for each, n in zip(squares, self._sizes, strict=True)]
         factors, norms = self._group_factors([sum(padded[at]) for at in self._arrays], clip, xp)
         return [factors[g] for g, at in enumerate(self._arrays) for _ in padded[at]], norms
 
@@ -108,32 +108,12 @@ def squared_norms(rows: np.ndarray) -> np.ndarray:
     if whole:
         blocks = rows[:, :whole].reshape(len(rows), whole // _NORM_BLOCK, _NORM_BLOCK)
         squares += np.vecdot(blocks, blocks).sum(axis=1, dtype=float)
-    return squares + LEAST_SQUARE * rows.shape[1]
+    return squares + _LEAST_SQUARE * rows.shape[1]
 
 
 def norms_of(rows: np.ndarray) -> np.ndarray:
     """Each row's norm. As in TFF, it is infinite where its square overflows float32."""
     return np.sqrt(squared_norms(rows).astype(np.float32))
-
-
-def clip_factors(norms: np.ndarray, clip: float) -> np.ndarray:
-    """min(1, clip / norm), and 0 where the norm is not finite."""
-    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-        return np.where(np.isfinite(norms), np.minimum(1, clip / norms), 0).astype(np.float32)
-
-
-def clipped_sum(rows: np.ndarray, clip: float) -> tuple[np.ndarray, np.ndarray]:
-    """The sum of the clipped rows, and their norms. A row that is not finite counts as zero."""
-    norms = norms_of(rows)
-    is_finite = np.isfinite(norms)
-    if not is_finite.all():
-        rows = np.where(is_finite[:, None], rows, 0)  # a factor of 0 would turn inf into NaN
-    return np.dot(clip_factors(norms, clip), rows), norms  # on one row, `@` is far slower
-
-
-def planned_clip(plan: "Plan", round_: int) -> float:
-    """The round's clip norm. Under adaptive clipping, only the first round's is planned."""
-    return plan.clip_in(round_)
 
 
 def count_noise(plan: "Plan") -> np.ndarray:

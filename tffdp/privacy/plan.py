@@ -386,11 +386,6 @@ def shown_as_conditional(plan: Plan, conditions: Sequence[str]) -> Plan:
     return marked
 
 
-def protects_clients(plan: Plan) -> bool:
-    """Whether the plan promises client-level privacy, so that all that a client holds is secret."""
-    return plan.protects_clients
-
-
 def _clip_norm(name: str, value: object) -> float:
     least, most = CLIP_RANGE
     if (norm := real_number(name, value, below=most)) < least:

@@ -35,10 +35,6 @@ def sampler_of(plan: "Plan") -> "Sampler":
     return plan.sampler_type(plan)
 
 
-def draw_cohort(plan: "Plan", key: int, round_: int) -> np.ndarray:
-    return sampler_of(plan).cohort(key, round_)
-
-
 @dataclasses.dataclass
 class Sampler(abc.ABC):
     """The same object draws the samples and says what credit they earn."""

@@ -1,1 +1,0 @@
-from tffdp.privacy.per_client import Budget, checked_budget, parse_budget  # noqa: F401

@@ -10,6 +10,7 @@ import tffdp
 from tffdp import UsageError
 from tffdp.backends import reference
 from tffdp.cli import main
+from tffdp.models.network import Network
 from tffdp.privacy.clipping import Group
 from tffdp.privacy.mechanism import MECHANISMS, Kind
 
@@ -31,9 +32,11 @@ def model(*more):
     ids=str,
 )
 @pytest.mark.parametrize("layers", [[], [keras.layers.LayerNormalization]], ids=["dense", "any"])
-def test_each_layer_is_cut_to_its_share_of_the_clip(path_of, toy, options, layers):
+def test_each_layer_is_cut_to_its_share_of_the_clip(path_of, options, layers):
     """One client with one example takes one step, so the model moves by what was clipped."""
-    data, built = toy([([[1, 2, 3, 4, 5, 6]], [2])]), model(*(layer() for layer in layers))
+    client = (np.float32([[1, 2, 3, 4, 5, 6]]), np.array([2]))
+    data = tffdp.load([client], test=client, val_fraction=0, schema={"label": [0, 1, 2]})
+    built = model(*(layer() for layer in layers))
     before = built.get_weights()
     settings = {"noise": 0, "clip": 0.01, "rounds": 1, "client_lr": 1, "server_optimizer": "sgd"}
     (after,) = path_of(data, mechanism="by-layer", model=built, **settings | options)
@@ -50,8 +53,8 @@ def test_it_keeps_the_fast_backends(job_of, digits, name, unit):
         job_of(digits, model=name, unit=unit, mechanism=each)[1]
         for each in ("independent", "by-layer")
     )
-    assert ours.backend is usual.backend is not reference.sum_clients
-    assert type(ours.network) is type(usual.network)
+    path, usual_path = ((job.backend, type(job.network)) for job in (ours, usual))
+    assert path == usual_path != (reference.sum_clients, Network)
 
 
 def test_it_is_calibrated_and_charged_as_independent_noise(train, digits):

@@ -145,7 +145,7 @@ def checked_plan(
     """A user's plan, if its ε holds for these clients and the keywords given beside it agree."""
     given = {**given, **(local_work or {})} if plan.is_dp_sgd else dict(given)
     # These two may change a plan, since ε does not depend on them.
-    changes = {name: given.pop(name) for name in ("clip", "count_noise") if name in given}
+    changes: dict[str, Any] = {n: given.pop(n) for n in ("clip", "count_noise") if n in given}
     for name, value in sorted(given.items()):
         if not np.array_equal(value, np.array(getattr(plan, name, None))):
             raise UsageError(f"The plan already fixes {name}. Leave it out, or make another plan.")

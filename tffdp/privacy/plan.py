@@ -258,6 +258,11 @@ class Plan(PrivacyOptions):
         return np.broadcast_to(self.client_sizes, self.clients)
 
     @functools.cached_property
+    def batch_sizes(self) -> np.ndarray:
+        """Under DP-SGD, each client's expected batch. A small client takes all that it has."""
+        return np.minimum(self.sizes, self.batch_size or self.sizes)
+
+    @functools.cached_property
     def factors(self) -> np.ndarray:
         """Each client's factor on the noise multiplier: 1, unless there is `per_client_noise`."""
         return np.broadcast_to(self.noise_factors or 1.0, self.clients)

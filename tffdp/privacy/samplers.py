@@ -152,11 +152,10 @@ class InSilos(Sampler):
         _, levels = np.unique(plan.factors, return_inverse=True)
         traits = np.column_stack([plan.sizes, levels, steps])
         _, kept, account_of = np.unique(traits, return_index=True, return_inverse=True, axis=0)
-        rates = np.minimum(plan.batch_size / plan.sizes[kept, None], 1)
         joint = {tuple(sorted(account_of[list(each)].tolist())) for each in plan.overlaps or ()}
         return Ledger(
             event=events.PoissonSampled(),
-            rates=np.repeat(rates, plan.rounds, axis=1),
+            rates=np.repeat((plan.batch_sizes / plan.sizes)[kept, None], plan.rounds, axis=1),
             steps=steps[kept],
             noise=np.array(plan.noise_multipliers),
             account_of=account_of,

@@ -4,6 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +30,7 @@ def statement(
     """The statement, as Markdown, of a run that did `completed` rounds and pays for `charged`."""
     if plan.epsilon(charged) == math.inf:
         return _TEXT["not_private"]
-    words = describe(plan, charged) | {"completed": completed, "order": filter_order}
+    words: dict[str, Any] = dict(describe(plan, charged), completed=completed, order=filter_order)
 
     def text(name: str, epsilon: float = math.nan, **more: str) -> str:
         return _TEXT[name].format(**words, **more, epsilon=format_epsilon(epsilon))

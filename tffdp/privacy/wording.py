@@ -37,7 +37,7 @@ def describe(plan: "Plan", rounds: int) -> dict[str, Any]:
         "cohort": f"{span(plan.cohort_sizes[:rounds])} of {plan.clients:,} clients",
         "turns": most_turns(plan, rounds),
         "separation": plan.clients // plan.cohort_sizes[0],
-        "batches": plan.batch_size and span(np.minimum(plan.sizes, plan.batch_size)),
+        "batches": plan.batch_size and span(plan.batch_sizes),
         "steps": plan.local_steps and span(plan.local_steps),
         "most_shared": max(map(len, plan.overlaps or [()])),
         "not_covered": [],

@@ -59,7 +59,7 @@ class Tree(Correlated):
     wording = "tree"
 
     @functools.cached_property
-    def recurrence(self) -> Recurrence:
+    def recurrence(self) -> Recurrence:  # type: ignore[override]
         """The memory has the latest node of each level, with half of each child's value added.
 
         Scaled by `weights`, that is the best estimate from the node's subtree (Honaker 2015). A
@@ -101,7 +101,7 @@ class Toeplitz(Correlated):
         return np.cumprod([1.0, *(1 - 0.5 / np.arange(1, bands))])
 
     @functools.cached_property
-    def recurrence(self) -> Recurrence:
+    def recurrence(self) -> Recurrence:  # type: ignore[override]
         """Solves C·noise = fresh a row at a time. The memory holds the latest rounds' noise."""
         t, slots = np.arange(self.plan.rounds), len(self.column) - 1
         age = (t[:, None] - 1 - np.arange(slots)) % max(slots, 1) + 1

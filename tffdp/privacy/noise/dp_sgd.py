@@ -19,13 +19,13 @@ class DpSgd(Noise):
 
     def step(self, round_: int, client: int) -> Step:
         plan = self.plan
-        clip, size = plan.clip_in(round_), int(min(plan.batch_size, plan.sizes[client]))
+        clip, size = plan.clip_in(round_), int(plan.batch_sizes[client])
         multiplier = plan.noise_multipliers[round_] * float(plan.factors[client])
         return Step(clip, multiplier * clip if multiplier else 0.0, size)
 
     def total(self) -> float:
         plan, sizes = self.plan, self.plan.sizes
         # How much of a client's noise reaches the mean, when clients are weighted by size.
-        gains = plan.factors * sizes / sizes.mean() / np.minimum(sizes, plan.batch_size or sizes)
+        gains = plan.factors * sizes / sizes.mean() / plan.batch_sizes
         rounds = np.sum(np.square(plan.noise_multipliers) / plan.cohort_sizes)
         return math.sqrt(rounds * np.mean(gains**2 * plan.local_steps))

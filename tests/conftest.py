@@ -107,14 +107,13 @@ def interrupted(train, monkeypatch, tmp_path):
 @pytest.fixture(scope="session")
 def job_of():
     """The whole Keras model and the job that `train` would run, without running it."""
-    from tffdp.training import loop
     from tffdp.training.experiment import Experiment
+    from tffdp.training.loop import Loop
 
     def build(data, plan=None, **options):
         options = {"seed": 0, "recipe": "thesis"} | ({} if plan else {"noise": 0}) | options
-        experiment, key = Experiment.of(data, plan, options), options["seed"]
-        model, objective = loop.model_of(experiment, key)
-        return model, loop.job_of(experiment, model, objective, key)
+        loop = Loop(Experiment.of(data, plan, options), options["seed"])
+        return loop.model, loop.job
 
     return build
 

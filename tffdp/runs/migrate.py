@@ -113,11 +113,8 @@ def _conditions(record: Record) -> list[str]:
         found.append("the inputs' means and standard deviations")
     if options.get("pca"):
         found.append("the principal components")
-    splits_rows = "partition" not in options and (
-        record["unit"] != "client" or record["clients"] < 50
-    )
-    if is_own and (options.get("test_fraction") or "bad_rows" in options or splits_rows):
-        found.append(
-            "the first release's split, which depended on other clients' sizes or on labels"
-        )
+    has_few_clients = record["unit"] != "client" or record["clients"] < 50
+    splits_rows = options.get("test_fraction") or (has_few_clients and "partition" not in options)
+    if is_own and (splits_rows or "bad_rows" in options):
+        found.append("labels and other clients' sizes, by the first release's split")
     return found

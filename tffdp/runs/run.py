@@ -31,7 +31,7 @@ STATEMENT = "statement.md"
 MODEL = "model.keras"
 
 _MOST_RECORD_BYTES = 200_000_000
-_ALWAYS_RECORDED = {"format", "plan", "data", "rounds", "epsilon", "stop_reason", "test_acc"}
+_ALWAYS_RECORDED = {"plan", "given", "data", "rounds", "epsilon", "stop_reason", "test_acc"}
 # Of the keys that every reader relies on. Any of them may be null.
 _TYPES: dict[type | tuple[type, ...], tuple[str, ...]] = {
     int: ("format", "seed", "clients", "rounds"),

@@ -49,13 +49,12 @@ def after_training(run: Run) -> None:
     """Warns if the run ended early, near chance, or far below its best validation score."""
     record, log = run.record, run.metrics.set_index("round")
     if record["stop_reason"] == "diverged":
-        return _warn(f"The run diverged in round {record['rounds']}. Lower client_lr or server_lr.")
+        _warn(f"The run diverged in round {record['rounds']}. Lower client_lr or server_lr.")
+        return
     if record["stop_reason"] == "budget":
         _warn("The run ended early: react asked for less noise than the budget had left.")
-    if rounds := log.filter(["nonfinite_update"]).to_numpy().sum():
-        _warn(
-            f"In {rounds:g} rounds an update was not finite, and counted as zero. Lower client_lr."
-        )
+    if log.filter(["nonfinite_update"]).to_numpy().any():
+        _warn("Some updates were not finite, and counted as zero. A lower client_lr may help.")
     if rounds := (log.filter(["released"]) == 0).to_numpy().sum():
         _warn(f"{rounds:,} rounds had fewer than min_survivors clients, and released nothing.")
 
@@ -64,18 +63,9 @@ def after_training(run: Run) -> None:
     chance, validated = 1 / (len(record["classes"]) or 1), log["val_acc"].dropna()
     is_poor = accuracy is not None and accuracy < chance + min(0.1, 2 * chance)
     if is_poor or (record.get("test_r2") or 1) < 0:
-        way_out = (
-            "leave the rates to recipe='best'"
-            if record["recipe"] != "best"
-            else "try more clients or a larger ε"
-        )
-        _warn(f"The run ended near chance. If it learns with noise=0, {way_out}.")
+        _warn("The run ended near chance. Try more clients, a larger ε or recipe='best' alone.")
     if len(validated) and validated.iloc[-1] < validated.max() - _FAR_BELOW:
-        _warn(
-            f"The run ended far below its best validation accuracy ({validated.iloc[-1]:.3f}, "
-            f"after {validated.max():.3f} in round {validated.idxmax()}). Lower server_lr."
-        )
-    return None
+        _warn(f"The run ended far below its best validation, in round {validated.idxmax()}.")
 
 
 def _warn(message: str) -> None:

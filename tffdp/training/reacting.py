@@ -14,6 +14,7 @@ from tffdp.paths import write_whole
 from tffdp.privacy.accounting.renyi_filter import RenyiFilter
 from tffdp.privacy.accounting.search import MOST_NOISE
 from tffdp.runs.checkpoint import AFRESH
+from tffdp.runs.folder import CHOSEN_NOISE
 from tffdp.runs.log import Log
 
 if TYPE_CHECKING:
@@ -40,13 +41,14 @@ RULES: dict[str, Rule] = {"plateau": plateau}
 
 
 class Reaction:
-    """A run's rule and filter. Each choice is in `file` before its round starts.
+    """A run's rule and filter. Each choice is on disk before its round starts.
 
     So a round that is done again keeps it: the same draw at two scales would give the sum away.
     """
 
-    def __init__(self, rule: str | Rule, budget: RenyiFilter, file: Path) -> None:
+    def __init__(self, rule: str | Rule, budget: RenyiFilter, folder: Path) -> None:
         self._rule = RULES[rule] if isinstance(rule, str) else rule
+        file = folder / CHOSEN_NOISE
         self._budget, self._file = budget, file
         try:
             self._chosen = json.loads(file.read_bytes()) if file.exists() else []
@@ -55,8 +57,8 @@ class Reaction:
         except (ValueError, TypeError) as error:
             raise UsageError(f"{file} is damaged: {error}. {AFRESH}") from None
 
-    def noise(self, log: Log, weights: list[np.ndarray]) -> float | None:
-        """The next round's noise multiplier, or None if the filter ends the run."""
+    def noise(self, log: Log, weights: list[np.ndarray]) -> float:
+        """The next round's noise multiplier, or 0 if the filter ends the run."""
         if len(log.rows) > len(self._chosen):
             raise UsageError(f"{self._file} is gone. {AFRESH}")
         if len(log.rows) == len(self._chosen):
@@ -65,7 +67,7 @@ class Reaction:
             )
             choice = real_number("The noise that react returns", choice, below=MOST_NOISE)
             if not self._budget.admit(choice):
-                return None
+                return 0
             self._chosen.append(choice)
             write_whole(self._file, json.dumps(self._chosen).encode())
         return self._chosen[len(log.rows)]

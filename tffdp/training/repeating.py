@@ -34,49 +34,33 @@ def experiment_like(
     """A change to None takes a keyword away, but never the budget."""
     record, changes = run.record, named(changes)
     changes = {n: v for n, v in changes.items() if v is not None or n not in ("epsilon", "noise")}
-    if missing := [name for name in record["own_code"] if name not in changes]:
+    if missing := [f"{name}=" for name in record["own_code"] if name not in changes]:
         raise UsageError(
-            f"{run.path} was trained with code of your own, which it does not hold. Give it in "
-            f"Python: tffdp.train(like=..., {', '.join(f'{name}=...' for name in missing)})."
+            f"{run.path} does not hold your own code. Give {', '.join(missing)} again."
         )
     for pair in _ALTERNATIVES:
         if any(changes.get(name) is not None for name in pair):
             changes = dict.fromkeys(pair) | changes
 
-    keywords = {name: value for name, value in record["given"].items() if name != "plan"}
+    keywords = _without(record["given"], {"plan"})
     planned = {*PLANNED, *(LOCAL_WORK if run.plan.is_dp_sgd else ())}
     if plan is not None:
-        keywords = {name: value for name, value in keywords.items() if name not in planned}
+        keywords = _without(keywords, planned)
     elif "plan" in record["given"] and changes.keys() & planned <= {"clip", "count_noise"}:
         plan = run.plan  # ε depends on neither of those two
     elif "plan" in record["given"]:
         if "epsilon" not in changes:
-            raise UsageError(
-                f"{run.path} was given a plan. To change it, give epsilon or noise too."
-            )
+            raise UsageError(f"{run.path} was given a plan. To change it, give epsilon or noise.")
         keywords |= _keywords_of(run.plan)
-    by_round = [
-        n
-        for n, v in keywords.items()
-        if isinstance(v, list) and n not in (*changes, "metrics", "local_steps")
-    ]
-    if by_round and changes.get("rounds", run.plan.rounds) != run.plan.rounds:
-        raise UsageError(
-            f"{run.path} holds {by_round[0]} only as a value for each of its {run.plan.rounds} "
-            f"rounds, and not as a function. To change rounds, give {by_round[0]}= again."
-        )
+    if changes.get("rounds", run.plan.rounds) != run.plan.rounds:
+        for name, value in _without(keywords, {*changes, "metrics"}).items():
+            if isinstance(value, list):
+                raise UsageError(f"{run.path} holds only each round's {name}: give {name}= again.")
 
     if not isinstance(source, FederatedData):
-        source = _data_like(run, source, declarations.picked(DataOptions, changes))
-        changes = {
-            n: v
-            for n, v in changes.items()
-            if n == "unit" or n not in declarations.names(DataOptions)
-        }
-    experiment = Experiment.of(
-        source.pooled() if _was_pooled_by_hand(record) else source, plan, keywords | changes
-    )
-    return experiment.as_stored(run)
+        options = declarations.picked(DataOptions, changes)
+        source, changes = _data_like(run, source, options), _without(changes, {*options} - {"unit"})
+    return Experiment.of(source, plan, keywords | changes).as_stored(run)
 
 
 def command_for(experiment: Experiment) -> str:
@@ -100,11 +84,13 @@ def _data_like(run: Run, source: object, changes: Keywords) -> FederatedData:
     name, options = run.record["data"], run.record["data_options"]
     if is_named(name) and source is not None and str(source) != name:
         changes = {n: None for n, value in _FILLED_IN.items() if options.get(n) == value} | changes
-    return loaded_like(run, source, **changes)
+    data = loaded_like(run, source, **changes)
+    was_pooled_by_hand = options.get("pooled") and run.record["algorithm"] != "centralised"
+    return data.pooled() if was_pooled_by_hand else data
 
 
-def _was_pooled_by_hand(record: Keywords) -> bool:
-    return bool(record["data_options"].get("pooled")) and record["algorithm"] != "centralised"
+def _without(keywords: Keywords, names: set[str]) -> Keywords:
+    return {name: value for name, value in keywords.items() if name not in names}
 
 
 def _keywords_of(plan: Plan) -> Keywords:

@@ -9,14 +9,16 @@ from collections.abc import Iterator
 import keras
 
 from tffdp import declarations
+from tffdp.privacy.accounting.renyi_filter import RenyiFilter
 from tffdp.privacy.plan import PrivacyOptions
 from tffdp.privacy.statement import statement
 from tffdp.runs.record import FORMAT, Record, experiment_digest
+from tffdp.runs.run import Run
 from tffdp.training.experiment import Experiment
 from tffdp.training.repeating import command_for
 
 
-def first_record(experiment: Experiment, device: str) -> Record:
+def first_record(experiment: Experiment, device: str, earlier: Run | None) -> Record:
     """Any stop short of the last round may depend on the results, so all rounds are charged."""
     epsilon, callback = experiment.plan.epsilon(experiment.last_round), experiment.settings.callback
     fields = experiment.identity["plan"]
@@ -42,10 +44,11 @@ def first_record(experiment: Experiment, device: str) -> Record:
         "redone_rounds_differ": False,
         "device": device,
         "versions": versions | {"python": platform.python_version()},
+        **{key: earlier.record[key] for key in ("experiment", "redone_rounds_differ") if earlier},
     }
 
 
-def statement_of(experiment: Experiment, filter_order: float | None, record: Record) -> str:
+def statement_of(experiment: Experiment, budget: RenyiFilter | None, record: Record) -> str:
     return statement(
         experiment.plan,
         completed=record["rounds"],
@@ -54,7 +57,7 @@ def statement_of(experiment: Experiment, filter_order: float | None, record: Rec
         is_finished=record["stop_reason"] is not None,
         caveats=[*_caveats(record), *experiment.data.caveats],
         conditions=record["conditions"],
-        filter_order=filter_order,
+        filter_order=budget.order if budget else None,
     )
 
 

@@ -1,7 +1,6 @@
 """`train`: finds the run that a call stands for, and reloads, resumes or starts it."""
 
 import contextlib
-import importlib
 import os
 import re
 import secrets
@@ -67,12 +66,9 @@ def train(
     else:
         experiment = Experiment.of(data, plan, keywords)
 
-    path = (
-        folder_for(experiment, typed_path(root), resume=resume) if out is None else typed_path(out)
-    )
-    return run_experiment(
-        experiment, path, resume=resume, overwrite=overwrite, progress=progress, quiet=False
-    )
+    path = _folder_for(experiment, typed_path(root), resume) if out is None else typed_path(out)
+    how = {"resume": resume, "overwrite": overwrite, "progress": progress}
+    return run_experiment(experiment, path, **how, quiet=False)
 
 
 def run_experiment(
@@ -100,25 +96,16 @@ def run_experiment(
         return earlier
 
     load_keras()  # only now, since it takes seconds
-    from tffdp.training import loop
+    from tffdp.training.loop import Loop
 
-    if experiment.settings.engine == "tff":  # if it is missing, say so before anything is replaced
-        importlib.import_module("tffdp.tff_engine.engine")
     experiment = experiment.as_stored(earlier) if earlier else experiment
     start = checkpoint.read(path) if earlier else None
-    if earlier and not start and experiment.settings.seed is None and (path / METRICS).exists():
+    if earlier and not start and (path / METRICS).exists():
         raise UsageError(f"{path} is unfinished and has no checkpoint. {AFRESH}")
-    key = start.key if start else seeds.key_from(experiment.settings.seed)
-    model, objective = loop.model_of(experiment, key)
+    loop = Loop(experiment, start.key if start else seeds.key_from(experiment.settings.seed))
     say(f"Resuming the run in {path}." if earlier else _choices(experiment, path))
     advice.before_training(experiment)
-    job = loop.job_of(experiment, model, objective, key)
-    with folder.locked(path):
-        if folder.stored_run(path) != stored:
-            raise UsageError(f"Another process has just written {path}. Give the command again.")
-        if not earlier:
-            folder.clear(path)
-        loop.run(experiment, model, job, path, earlier, start, progress=progress)
+    loop.run(path, stored, start, progress)
     advice.after_training(run := load_run(path))
     return run
 
@@ -139,7 +126,7 @@ def earlier_run(experiment: Experiment, path: Path, *, resume: bool = False) -> 
     return run
 
 
-def folder_for(experiment: Experiment, root: Path, *, resume: bool = False) -> Path:
+def _folder_for(experiment: Experiment, root: Path, resume: bool) -> Path:
     """The latest automatically named folder that holds this run, or else a new one."""
     identity, data = experiment.identity, re.sub(r"[^\w-]+", "-", experiment.data.name)
     files = [f for f in root.glob(f"{data}-*/{RECORD}") if _AUTOMATIC_NAME.fullmatch(f.parent.name)]

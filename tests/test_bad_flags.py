@@ -34,6 +34,8 @@ def bad_values(name):
     if kind not in (int, float) and name != "clip":
         return ["nonsense", "-1"]
     values = ["nan", "inf", "-1", "x", *["0"] * (name not in {*MAY_BE_ZERO, "fold"})]
+    if name == "epsilon":  # an infinite budget stands for no noise
+        values.remove("inf")
     if kind is int:
         return [*values, "1.5", *[str(10**30)] * (name not in MAY_BE_HUGE)]
     return [*values, *["1"] * (name in ("delta", "val_fraction", "server_momentum"))]

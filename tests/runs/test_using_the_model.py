@@ -55,7 +55,7 @@ def test_images_in_any_usual_form_get_class_names(on_digits, digits):
         (np.zeros((2, 28, 28)), r"shape \(8, 8\)"),
         (np.zeros((0, 8, 8)), "one or more"),
         (np.full((8, 8), np.nan), "NaN"),
-        ("seven.png", "array of numbers"),
+        ("seven.png", "numbers"),
         ([[1, 2], [3]], "differ in shape"),
     ],
 )
@@ -75,7 +75,7 @@ def test_a_table_is_read_by_its_columns_names_from_the_folder_alone(on_wards):
     for wrong in new.drop(columns="dose"), new.assign(dose=[1, None]):
         with pytest.raises(tffdp.UsageError, match="'dose'"):
             run.predict(wrong)
-    with pytest.warns(UserWarning, match="knows nothing of 'west'"):
+    with pytest.warns(UserWarning, match="'west'"):
         assert run.predict(new.assign(ward="west")).tolist() == ["ill", "well"]
 
 

@@ -41,6 +41,9 @@ class Experiment:
     def of(cls, source: object, plan: Plan | None, keywords: Mapping[str, object]) -> Self:
         """Checks the keywords, loads the data, applies the recipe and makes the plan."""
         given = {name: value for name, value in named(keywords).items() if value is not None}
+        if isinstance(given.get("epsilon"), float) and given["epsilon"] == math.inf:
+            del given["epsilon"]
+            given.setdefault("noise", 0)
         own = declarations.picked(Settings, given)
         settings = Settings(**own, given=frozenset(own))
         if {"local_epochs", "local_steps"} <= settings.given:

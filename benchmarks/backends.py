@@ -35,25 +35,24 @@ def compare(mnist: Path, quick: bool) -> Table:
 
 def _rows(task: Task, options: dict[str, float], turns: int) -> Iterator[Row]:
     from benchmarks.contenders import kit  # it loads TensorFlow
-    from tffdp import backends
-    from tffdp.algorithms.round import State
+    from tffdp.backends import compiled, stacked
     from tffdp.models.network import Network
-    from tffdp.privacy.mechanisms.interface import PrivacyState
-    from tffdp.training import experiment, loop
+    from tffdp.training import loop
+    from tffdp.training.experiment import Experiment
 
     keywords = kit.options_of(task) | options | {"model": kit.model_of(task), "seed": 0}
-    request = experiment.Request.of(kit.data_of(task), None, keywords)
-    chosen = loop.assemble(experiment.resolve(request))[1]
-    network = Network(chosen.network.model, chosen.network.objective)
-    compiled = dataclasses.replace(chosen, backend=backends.BACKENDS["compiled"], network=network)
-    state = State(0, network.initial_weights, PrivacyState(task.clip))
+    experiment = Experiment.of(kit.data_of(task), None, keywords)
+    chosen = loop.job_of(experiment, *loop.model_of(experiment, key=0), key=0)
+    network = Network(chosen.network.model, chosen.network.objective, "cpu")
+    other = dataclasses.replace(chosen, backend=compiled.sum_clients, network=network)
+    state = chosen.first_state()
 
     def seconds(job: object) -> float:
         started = time.monotonic()
-        job.backend.sum_clients(job, state, job.cohort(0))
+        job.backend(job, state, job.cohort(0))
         return time.monotonic() - started
 
-    times = [[seconds(job) for job in (chosen, compiled)] for _ in range(1 + turns)]
+    times = [[seconds(job) for job in (chosen, other)] for _ in range(1 + turns)]
     own, theirs = 1e3 * np.median(times[1:], axis=0)
-    path = backends.name_of(chosen.backend)
+    path = "stacked" if chosen.backend is stacked.sum_clients else "numpy"
     yield {"path": path, "ms": own, "compiled, ms": theirs, "times as fast": theirs / own}

@@ -1,4 +1,4 @@
-"""Checks the GPU path against the reference backend, and prints its speed beside the peers'.
+"""Prints the GPU's speed beside the peers'. On JAX it first holds `grouped` to the reference.
 
 It runs on the framework that KERAS_BACKEND names, and needs pytest, hypothesis and psutil. The
 peers are installed in .venv-peers, unless they are in this environment already.
@@ -40,9 +40,11 @@ def main() -> int:
         parser.error(f"There is no workload {unknown.pop()}. Choose from {', '.join(_TARGETS)}.")
     device = "cpu" if options.rehearse else "gpu"
 
-    checks = [sys.executable, "-m", "pytest", "-qx", "--tb=short", "tests/training/test_grouped.py"]
-    checks += ["-k", "tails"] if options.rehearse else []
-    if subprocess.call(checks, cwd=process.ROOT, env=os.environ | {"TFFDP_TEST_DEVICE": device}):
+    framework = os.environ.get("KERAS_BACKEND", "tensorflow")
+    checks = [sys.executable, "-m", "pytest", "-qx", "--tb=short", "tests/jax/grouped_on_jax.py"]
+    checks += ["-m", "not slow and not exhaustive"] if options.rehearse else []
+    environment = os.environ | {"TFFDP_TEST_DEVICE": device}
+    if framework == "jax" and subprocess.call(checks, cwd=process.ROOT, env=environment):
         print("The checks failed, so nothing is timed.", file=sys.stderr)
         return 1
 
@@ -63,7 +65,6 @@ def main() -> int:
             peer = next(row for row in table.rows if row["contender"] != "tffdp")
             row = {"work": name, "clients": workload.task.cohort, "peer": peer["contender"]}
             rows.append(row | {"times as fast": peer["x tffdp"], "target": target or "none"})
-    framework = os.environ.get("KERAS_BACKEND", "tensorflow")
     print(Table(f"tffdp on {framework}, on the {device.upper()}", rows).markdown())
     return status
 

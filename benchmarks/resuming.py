@@ -17,8 +17,9 @@ from typing import Any
 from unittest import mock
 
 import tffdp
-from tffdp.runs import writer
+from tffdp.runs import checkpoint, writer
 
+THESIS = {"recipe": "thesis", "progress": False}
 SHARED = {"model": "linear", "noise": 2, "cohort": 10, "rounds": 120, "seed": 5, "clients": 111}
 RUNS: dict[str, dict[str, Any]] = {
     "toeplitz": {"mechanism": "toeplitz", "server_optimizer": "adam"},
@@ -47,7 +48,7 @@ def train(out: Path, options: dict[str, Any], fatal_write: int | None) -> None:
     os.fsync = dying
     # Far more checkpoints than usual, so that these short runs resume from one.
     writer._LEAST_SECONDS_BETWEEN_CHECKPOINTS, writer._MOST_SHARE_FOR_CHECKPOINTS = 0.1, 1
-    tffdp.train("digits", out=out, progress=False, **SHARED | options)
+    tffdp.train("digits", out=out, **THESIS | SHARED | options)
 
 
 def contents(folder: Path) -> dict[str, bytes]:
@@ -97,7 +98,7 @@ def survive(name: str, kills: int, root: Path, chance: random.Random) -> str:
 
 def checkpoint_cost(name: str, root: Path) -> str:
     spent: list[float] = []
-    write = writer.RunWriter._write_checkpoint
+    write = checkpoint.write
 
     def timed(*arguments: Any) -> None:
         before = time.monotonic()
@@ -105,8 +106,8 @@ def checkpoint_cost(name: str, root: Path) -> str:
         spent.append(time.monotonic() - before)
 
     started = time.monotonic()
-    with mock.patch.object(writer.RunWriter, "_write_checkpoint", timed):
-        tffdp.train("mnist", out=root / name, progress=False, **TIMED[name])
+    with mock.patch.object(checkpoint, "write", timed):
+        tffdp.train("mnist", out=root / name, **THESIS | TIMED[name])
     total = time.monotonic() - started
     return f"{name}: {len(spent)} checkpoints took {sum(spent) / total:.1%} of {total:.0f} s"
 

@@ -15,7 +15,7 @@ import numpy as np
 
 import tffdp
 from benchmarks.report import Row, Table
-from tffdp.privacy.plan import noise_span
+from tffdp.privacy.wording import describe
 
 _SEEDS = (0, 1, 2)
 
@@ -61,7 +61,7 @@ def _trained(data: tffdp.FederatedData, **settings: object) -> Iterator[list[tff
 
 
 def _noise(runs: list[tffdp.Run]) -> Row:
-    return {"noise multiplier": noise_span(runs[0].plan, runs[0].plan.rounds)}
+    return {"noise multiplier": describe(runs[0].plan, runs[0].plan.rounds)["multipliers"]}
 
 
 def _mean(scores: list[float], decimals: int) -> str:

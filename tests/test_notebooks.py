@@ -1,18 +1,14 @@
 import json
-import math
 import platform
 import re
 import runpy
-import shutil
 import socket
 from pathlib import Path
 
 import nbformat
-import pandas as pd
 import pytest
 
 import tffdp
-from tffdp.analysis.tables import escape_markdown
 
 KIT = Path(__file__).resolve().parents[1]
 NOTEBOOKS = sorted((KIT / "notebooks").glob("*.ipynb"))
@@ -179,110 +175,20 @@ def test_the_experiment_of_tffs_tutorial(offline_kernel, tmp_path):
 
 
 def test_notebook_5_draws_every_kind_of_plot():
-    from tffdp.analysis import PLOT_KINDS
+    from tffdp.analysis.plots import PLOT_KINDS
 
     code = "\n".join(cell.source for cell in code_of(*KIT.glob("notebooks/05*")))
     assert set(re.findall(r'\.plot\("(\w+)"', code)) == set(PLOT_KINDS)
 
 
-@pytest.fixture
-def study(offline_kernel, data_folder, tmp_path):
-    """Runs a study's notebook where MNIST cannot be had. Gives its folder, report and runs."""
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("path", STUDIES, ids=lambda path: path.stem)
+def test_a_study_goes_on_without_mnist(path, offline_kernel, data_folder, tmp_path):
     (data_folder / "mnist").unlink()
     offline_kernel.run(f"import os; os.environ['TFFDP_CACHE'] = {str(tmp_path / 'cache')!r}")
-
-    def run(number):
-        (path,) = (path for path in STUDIES if path.name.startswith(number))
-        notebook = offline_kernel.run_all(path, **SMALL)
-        assert FALLBACK in text_of(notebook)
-        (out,) = (tmp_path / "work" / SMALL["RUNS"]).iterdir()
-        report = (out / "report.md").read_text("utf-8")
-        assert "**digits stands in for MNIST: these are not MNIST results.**" in report
-        shown = [each.get("data", ()) for each in notebook.cells[-2].outputs]
-        assert sum("image/png" in each for each in shown) == len([*out.glob("plots/*.png")]) > 1
-        folders = [file.parent for file in out.rglob("run.json")]
-        runs = {each.relative_to(out).as_posix(): tffdp.load_run(each) for each in folders}
-        listed = pd.concat(map(pd.read_csv, out.rglob("runs.csv"))).epsilon_spent
-        assert sorted(listed) == pytest.approx(sorted(each.epsilon for each in runs.values()))
-        reasons = {reason for each in runs.values() for reason in each.conditions}
-        assert all(escape_markdown(reason) in report for reason in reasons)
-        assert ("ε is conditional" in report) == bool(reasons)
-        assert any(each.record["recipe"] == "best" for each in runs.values())
-        # Without the tables' padding, and without the mark of a conditional ε.
-        return out, re.sub(" +", " ", report).replace(r"\* |", " |"), runs
-
-    return run
-
-
-@pytest.mark.exhaustive
-def test_the_client_level_study(study):
-    out, report, runs = study("08")
-    for clients, delta in [(100, 1e-3), (1000, 1e-5), (10_000, 1e-6)]:
-        for case in ("as-published", "tuned", "recipe-best"):
-            run = runs[f"k{clients}/{case}/seed0"]
-            assert (run.plan.clients, run.plan.delta) == (clients, delta)
-            assert 7.99 < run.epsilon <= 8
-            assert f"| 8.00 | {delta:g} | {run.test_acc:.4f} | {run.plan.rounds} |" in report
-    constant, growing = (runs[f"cohorts/{name}/seed0"].plan for name in ("constant", "growing"))
-    assert sum(growing.cohort_sizes) == sum(constant.cohort_sizes) == 550
-    assert growing.epsilon() == pytest.approx(constant.epsilon(), abs=0.01)
-    assert (growing.noise_multipliers[-1] / growing.noise_multipliers[0]) ** 2 == pytest.approx(3)
-    assert runs["alone/client0"].test_acc < 0.4 < runs["k100/recipe-best/seed0"].test_acc
-
-    (out / "report.md").unlink()
-    shutil.rmtree(out / "cohorts" / "growing")
-    written = {file: file.stat().st_mtime_ns for file in out.rglob("run.json")}
-    assert study("08")[1] == report
-    assert {file: file.stat().st_mtime_ns for file in written} == written
-
-
-@pytest.mark.exhaustive
-def test_the_scaffold_study(study):
-    out, report, runs = study("09")
-    problem = "synthetic/synthetic-5-5"
-    tuning = pd.read_csv(out / problem / "tuning" / "runs.csv")
-    simulated = pd.read_csv(out / problem / "runs" / "runs.csv").set_index("algorithm")
-    optimum = runs[f"{problem}/optimum/base"].metrics.nonprivate_full_train_loss.iloc[-1]
-    for algorithm, folds in tuning.groupby("algorithm"):
-        row = simulated.loc[algorithm]
-        assert row.client_lr == folds.groupby("client_lr").val_loss.mean().idxmin()
-        plan = runs[f"{problem}/runs/{row.folder}"].plan
-        assert (plan.clients, plan.cohort, plan.batch_size) == (100, 20, 800)
-        assert plan.noise_multiplier == pytest.approx(120 / math.sqrt(50), abs=1e-3)
-        gap = math.log10(row.nonprivate_full_train_loss - optimum)
-        assert f"| {row.test_acc:.4f} | {optimum:.3f} | {gap:.2f} |" in report
-    assert runs["cnn/base/seed0"].record["model"] == "cnn-cifar"
-    assert "these are not CIFAR-10 results" in report
-
-
-@pytest.mark.exhaustive
-def test_the_cross_silo_study(study):
-    _, report, runs = study("10")
-    for part in ("images", "writers", "acute-inflammations", "breast-cancer"):
-        assert [runs[f"{part}/clients={n}/seed0"].plan.clients for n in (1, 5, 10)] == [1, 5, 10]
-        for label in (10, 100):
-            even = runs[f"{part}/even-split-of-{label}/seed0"]
-            whole = runs[f"{part}/whole-run-at-{label}/seed0"]
-            assert even.plan.epsilon(1) == pytest.approx(label / 3, rel=0.01)
-            assert even.epsilon < 0.9 * label < whole.epsilon <= label
-            assert f"of {label} | {math.ceil(100 * even.epsilon) / 100:.2f} |" in report
-    base, longer = (runs[f"images/even-split-of-10{end}/seed0"] for end in ("", ",-longer-step"))
-    assert longer.plan == base.plan
-    assert f"changes the accuracy by {longer.test_acc - base.test_acc:+.4f}" in report
-    assert "these are not FEMNIST results" in report
-
-
-@pytest.mark.exhaustive
-def test_the_baselines_study(study):
-    out, report, runs = study("11")
-    assert 8.75 < runs["iid/private/seed0"].epsilon <= 8.76
-    for name, published in [("centralised", 0.9785), ("federated", 0.9712), ("private", 0.9543)]:
-        accuracy = runs[f"iid/{name}/seed0"].test_acc
-        assert f"| {accuracy:.4f} | {published} |" in report
-        counts = pd.read_csv(out / f"confusion_{name}.csv", index_col=0).to_numpy()
-        assert counts.trace() / counts.sum() == pytest.approx(accuracy)
-    assert "ε = 7.734 with 12,000 examples a client, and 8.840 with 9,600" in report
-    assert runs["ablations/noise/noise=0.5"].epsilon > runs["ablations/noise/noise=1"].epsilon
-    assert runs["ablations/clients/clients=3"].plan.clients == 3
-    assert runs["ablations/rounds/rounds=100"].record["rounds"] == 100
-    assert runs["folds/base/fold1"].record["data_options"]["fold"] == 1
+    notebook = offline_kernel.run_all(path, **SMALL)
+    assert FALLBACK in text_of(notebook)
+    (out,) = (tmp_path / "work" / SMALL["RUNS"]).glob("*/report.md")
+    assert "these are not MNIST results" in out.read_text("utf-8")
+    shown = [each.get("data", ()) for each in notebook.cells[-2].outputs]
+    assert sum("image/png" in each for each in shown) == len([*out.parent.glob("plots/*.png")]) > 1

@@ -13,6 +13,7 @@ from benchmarks.task import CLIENT_LR, Examples, Task, Trace, change, initial_we
 from tffdp.data import Clients
 from tffdp.models import text
 from tffdp.models.architectures import ARCHITECTURES
+from tffdp.runs.writer import RunWriter
 
 # isort: split
 import keras  # after tffdp, which sets TensorFlow's options
@@ -23,7 +24,7 @@ _TOKENS = 90
 def run(task: Task) -> Trace:
     """Only a run of one round reports its update: a callback would slow the timed rounds."""
     data, model, stamps = data_of(task), model_of(task), []
-    write = tffdp.CsvLogger._append
+    write = RunWriter.log_row
 
     def write_and_stamp(*args: Any, **values: Any) -> None:
         write(*args, **values)
@@ -31,7 +32,7 @@ def run(task: Task) -> Trace:
 
     with (
         tempfile.TemporaryDirectory() as out,
-        mock.patch.object(tffdp.CsvLogger, "_append", write_and_stamp),
+        mock.patch.object(RunWriter, "log_row", write_and_stamp),
     ):
         result = tffdp.train(data, model=model, out=out, seed=0, progress=False, **options_of(task))
         if len(stamps) != task.rounds or result.metrics["nonfinite_update"].any():

@@ -62,61 +62,44 @@ def _algorithm(name: str, value: object) -> object:
 class ClientSettings(Overridable):
     """What a client's local training reads."""
 
-    batch_size: int = setting("The examples in a local step (default 32).", _count, default=32)
-    local_epochs: int = setting(
-        "A client's passes over its data in a round (default 1).", _count, default=1
-    )
-    local_steps: int | None = setting("A client's steps in a round, instead of epochs.", _count)
-    client_lr: float = setting(
-        f"The clients' learning rate (default 0.01). {_BY_ROUND}", _rate, default=0.01
-    )
-    client_momentum: float = setting(
-        "The clients' momentum, which restarts in each round (default 0).", _below_one, default=0.0
-    )
-    weight_decay: float = setting(
-        "This times the weights is added to each gradient (default 0).", _at_least_zero, default=0.0
-    )
-    prox_mu: float = setting(
-        "FedProx's pull toward the global weights (default 0.01).", _at_least_zero, default=0.0
-    )
-    effective_steps: float | None = setting("FedNova's common number of steps.", _at_least_zero)
+    batch_size: int = setting(_count, default=32)
+    """The examples in a local step (default 32)."""
+    local_epochs: int = setting(_count, default=1)
+    """A client's passes over its data in a round (default 1)."""
+    local_steps: int | None = setting(_count)
+    """A client's steps in a round, instead of epochs."""
+    client_lr: float = setting(_rate, default=0.01)
+    """FIXME The clients' learning rate (default 0.01). {_BY_ROUND}"""
+    client_momentum: float = setting(_below_one, default=0.0)
+    """The clients' momentum, which restarts in each round (default 0)."""
+    weight_decay: float = setting(_at_least_zero, default=0.0)
+    """This times the weights is added to each gradient (default 0)."""
+    prox_mu: float = setting(_at_least_zero, default=0.0)
+    """FedProx's pull toward the global weights (default 0.01)."""
+    effective_steps: float | None = setting(_at_least_zero)
+    """FedNova's common number of steps."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ServerSettings(Overridable):
     """How updates are combined and applied."""
 
-    transform_update: Callable[[Weights], Weights] | None = setting(
-        "Your function of each client's update. The clip comes after it.", function_of(1)
-    )
-    weighting: str = setting(
-        "Of the clients' updates: uniform or size (default uniform).",
-        choice(("uniform", "size")),
-        default="uniform",
-    )
-    server_optimizer: str = setting(
-        "sgd, momentum or adam (default momentum).",
-        choice(("sgd", "momentum", "adam")),
-        default="momentum",
-    )
-    server_lr: float = setting(
-        f"The server's learning rate (default 1; 0.01 for adam). {_BY_ROUND}", _rate, default=1.0
-    )
-    server_momentum: float = setting(
-        "The server's momentum, or Adam's first decay (default 0.9).", _below_one, default=0.9
-    )
-    server_decay: float = setting(
-        "The share by which the server's rate falls, linearly, over the plan (default 0).",
-        declarations.share,
-        default=0.0,
-    )
-    server_step: Callable[[Weights, Weights, int], Weights] | None = setting(
-        "Your function of (weights, mean update, round), in place of the server's optimizer.",
-        function_of(3),
-    )
-    diagnostics: bool = setting(
-        "Log figures of the raw updates, which are not private.", declarations.switch, default=False
-    )
+    transform_update: Callable[[Weights], Weights] | None = setting(function_of(1))
+    """Your function of each client's update. The clip comes after it."""
+    weighting: str = setting(choice(("uniform", "size")), default="uniform")
+    """Of the clients' updates: uniform or size (default uniform)."""
+    server_optimizer: str = setting(choice(("sgd", "momentum", "adam")), default="momentum")
+    """sgd, momentum or adam (default momentum)."""
+    server_lr: float = setting(_rate, default=1.0)
+    """FIXME The server's learning rate (default 1; 0.01 for adam). {_BY_ROUND}"""
+    server_momentum: float = setting(_below_one, default=0.9)
+    """The server's momentum, or Adam's first decay (default 0.9)."""
+    server_decay: float = setting(declarations.share, default=0.0)
+    """The share by which the server's rate falls, linearly, over the plan (default 0)."""
+    server_step: Callable[[Weights, Weights, int], Weights] | None = setting(function_of(3))
+    """Your function of (weights, mean update, round), in place of the server's optimizer."""
+    diagnostics: bool = setting(declarations.switch, default=False)
+    """Log figures of the raw updates, which are not private."""
 
     def server_rate(self, plan: Plan, round_: int) -> float:
         return self.server_lr * (1 - self.server_decay * round_ / plan.rounds)
@@ -126,17 +109,10 @@ class ServerSettings(Overridable):
 class RoundSettings(ServerSettings, ClientSettings):
     """All that a round reads, beside the plan."""
 
-    algorithm: str | Algorithm = setting(
-        f"One of {', '.join(ALGORITHMS)} (default fedavg). In Python, also a tffdp.Algorithm.",
-        _algorithm,
-        default="fedavg",
-        parse=str,
-    )
-    client_dropout: float = setting(
-        "The probability that a chosen client fails to report (default 0). It does not lower ε.",
-        _below_one,
-        default=0.0,
-    )
+    algorithm: str | Algorithm = setting(_algorithm, default="fedavg", parse=str)
+    """FIXME One of {', '.join(ALGORITHMS)} (default fedavg). In Python, also a tffdp.Algorithm."""
+    client_dropout: float = setting(_below_one, default=0.0)
+    """The probability that a chosen client fails to report (default 0). It does not lower ε."""
     # The learning rates that change by round. Their own fields then hold the largest value.
     rate_schedules: Mapping[str, tuple[float, ...]] = dataclasses.field(default_factory=dict)
 

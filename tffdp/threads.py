@@ -5,30 +5,26 @@ import concurrent.futures
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
 
 import joblib
 import numpy as np
 import threadpoolctl
 
-Result = TypeVar("Result")
 _MOST_THREADS = 8
 
 
-def in_order(
-    tasks: Sequence[Callable[[], Result]], *, width: int, parallel: bool = True
-) -> Iterator[Result]:
+def in_order(tasks: Sequence[Callable], *, width: int, parallel: bool = True) -> Iterator:
     """The tasks' results, in order, so that sums do not depend on timing. Few are held at once.
 
     `width` is how many tasks there usually are. It alone decides the threads that a product gets.
     """
     threads = min(_cores(), width, _MOST_THREADS)
+    pending: collections.deque[concurrent.futures.Future] = collections.deque()
     # A core for each client beats all cores on each client's small products.
     with _blas().limit(limits=_cores() // threads if parallel else 1, user_api="blas"):
         if threads == 1 or not parallel:
             yield from (task() for task in tasks)
             return
-        pending: collections.deque[concurrent.futures.Future[Result]] = collections.deque()
         try:
             for task in tasks:
                 pending.append(start(task))
@@ -41,7 +37,7 @@ def in_order(
                 future.cancel()
 
 
-def start(function: Callable[..., Result], *arguments: object) -> concurrent.futures.Future[Result]:
+def start(function: Callable, *arguments: object) -> concurrent.futures.Future:
     return _pool(os.getpid()).submit(function, *arguments)
 
 

@@ -14,7 +14,7 @@ from scipy import stats
 
 import tffdp
 from tffdp.algorithms.round import federated_round
-from tffdp.backends import devices, group_program, grouped
+from tffdp.backends import devices, grouped
 from tffdp.backends import reference as reference_backend
 from tffdp.models.frameworks import framework
 from tffdp.models.network import Network
@@ -65,6 +65,7 @@ def jobs(job_of, clients):
             for backend, network in zip((reference_backend, grouped), own, strict=True)
         )
         assert grouped.supports(job)
+        grouped._device.cache_clear()  # it holds the places of the last job on this network
         return reference, job
 
     return build
@@ -135,15 +136,14 @@ def test_an_update_is_the_same_bit_for_bit_in_any_group(
     job, seen, sum_of = jobs(**options, client_lr=2)[1], {}, grouped._sum_of
 
     def watched(job, state, group, *results):
-        for place, (member, update) in enumerate(zip(group, np.asarray(results[-1]), strict=True)):
-            if member:
-                seen.setdefault(member.client, set()).add((place, update.tobytes()))
+        for place in np.flatnonzero(group["steps"]):
+            update = np.asarray(results[-1])[place].tobytes()
+            seen.setdefault(group["client"][place], set()).add((place, update))
         return sum_of(job, state, group, *results)
 
     monkeypatch.setattr(grouped, "_sum_of", watched)
     if are_places_alike is False:
-        monkeypatch.setattr(grouped._Device, "_compare_places", lambda *_: False)
-    grouped._device.cache_clear()
+        monkeypatch.setattr(grouped._Device, "compare_places", lambda *_: False)
     everyone = np.arange(len(job.data.train))
     for cohort in (everyone, everyone[1::2], *everyone[:, None]):
         grouped.sum_clients(job, job.first_state(), cohort)
@@ -189,7 +189,7 @@ def test_each_step_of_each_client_gets_fresh_noise_of_the_planned_size(jobs):
 def test_the_noise_is_gaussian_and_has_long_tails(monkeypatch):
     def draw(size):
         with framework().on(DEVICE):
-            return np.asarray(group_program.standard_normal(np.int32([1, -2]), size), float)
+            return np.asarray(grouped.standard_normal(np.int32([1, -2]), size), float)
 
     values = draw(2_000_001)
     assert stats.kstest(values, "norm").pvalue > 0.001
@@ -204,7 +204,7 @@ def test_unequal_clients_and_poisson_cohorts_have_few_shapes(job_of, toy):
     sizes = np.geomspace(1, 2000, 300).astype(int)
     data = toy([(np.zeros((n, 6)), np.arange(n) % 3) for n in np.roll(sizes, 1)])
     job = job_of(data, model="logistic", cohort=50)[1]
-    shapes = {grouped._arrays_of(job.work(0, client))["rows"].shape for client in range(300)}
+    shapes = {grouped._arguments_of(job.work(0, client))["rows"].shape for client in range(300)}
     assert shapes == {(8, 16), (8, 32), (64, 32)}
 
 

@@ -107,7 +107,7 @@ def on_each_backend(job_of, clients):
         ]
         # The first takes no short cut, so an algorithm whose traits promise too much fails.
         doubted = copy.copy(job.algorithm)
-        doubted.traits = dataclasses.replace(doubted.traits, is_standard=False)
+        doubted.traits = doubted.traits._replace(is_standard=False)
         return [dataclasses.replace(first, algorithm=doubted), *others]
 
     return build
@@ -207,7 +207,7 @@ def test_batches_of_one_example_and_of_none_train_an_embedding(job_of):
     ],
 )
 def test_numpy_declines_what_it_does_not_know(layer):
-    assert numpy_network.stages_of(mlp("relu", layer)) is None
+    assert numpy_network.stages_of(mlp("relu", layer)) == ([], [])
 
 
 @pytest.fixture(scope="module")

@@ -201,7 +201,9 @@ def test_a_subclass_of_a_built_in_algorithm_is_trained_as_itself(path_of, few, m
         ({"algorithm": Backward(), "engine": "tff"}, "Python code"),
         ({"algorithm": type("Mine", (Scaffold,), {})()}, "past the clip"),
         ({"client_lr": [1, 2]}, "2 values, for 6 rounds"),
-        ({"server_lr": lambda t: 1 / t}, "fails in round 0"),
+        ({"server_lr": lambda t: -1}, "server_lr must"),
+        ({"server_lr": lambda: 1}, "server_lr fails"),
+        ({"server_lr": lambda t: 1 / t}, "division by zero"),
     ],
 )
 def test_what_is_not_covered_is_refused(train, few, options, cause):

@@ -1,13 +1,13 @@
 """The algorithms, by the name that `algorithm=` takes."""
 
-from tffdp.algorithms import fedavg, fednova, fedprox, scaffold
-from tffdp.algorithms.algorithm import Algorithm
+from tffdp.algorithms import fednova, fedprox, scaffold
+from tffdp.algorithms.algorithm import Algorithm, Centralised, FedAvg
 
 ALGORITHMS: dict[str, Algorithm] = {
-    "fedavg": fedavg.FedAvg(),
+    "fedavg": FedAvg(),
     "fedprox": fedprox.FedProx(),
     "fednova": fednova.FedNova(),
     "scaffold": scaffold.Scaffold(),
     "scaffold-warm": scaffold.WarmScaffold(),
-    "centralised": fedavg.Centralised(),
+    "centralised": Centralised(),
 }

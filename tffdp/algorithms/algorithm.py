@@ -1,23 +1,25 @@
-"""`tffdp.Algorithm`: a step on each client and a step on the server. The mechanism acts between."""
+"""`tffdp.Algorithm`: a step on each client and a step on the server. The mechanism acts between.
+
+Until they are overridden, the steps are those of federated averaging: McMahan, Moore, Ramage,
+Hampson and Agüera y Arcas 2017, "Communication-Efficient Learning of Deep Networks from
+Decentralized Data"; UserUpdateFedAvg in McMahan et al. 2018, Algorithm 1.
+"""
 
 from __future__ import annotations
 
-import dataclasses
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from tffdp.algorithms.sgd import StepRule
+from tffdp.algorithms.client import StepRule
+from tffdp.algorithms.views import Client, Server, Weights
 
 if TYPE_CHECKING:
-    from tffdp.algorithms.client import Client, Weights
     from tffdp.algorithms.round import Job
-    from tffdp.algorithms.server import Server
     from tffdp.algorithms.settings import RoundSettings
 
 
-@dataclasses.dataclass(frozen=True)
-class Traits:
+class Traits(NamedTuple):
     """What an algorithm declares to the checks, the backends and the tff engine.
 
     Attributes:
@@ -34,7 +36,7 @@ class Traits:
     """
 
     own_settings: tuple[str, ...] = ()
-    defaults: dict[str, object] = dataclasses.field(default_factory=dict)
+    defaults: dict[str, object] = {}  # noqa: RUF012 (it is only read)
     pools_clients: bool = False
     sends_unclipped: bool = False
     keeps_client_state: bool = False
@@ -59,8 +61,8 @@ class Algorithm:
     def __init_subclass__(cls) -> None:
         """A subclass may override any step, so what its parent promised no longer holds."""
         if "traits" not in vars(cls):
-            unknown = dataclasses.replace(cls.traits, sends_local_sgd=False, is_standard=False)
-            cls.traits = dataclasses.replace(unknown, is_own_code=True, keeps_client_state=True)
+            unknown = cls.traits._replace(sends_local_sgd=False, is_standard=False)
+            cls.traits = unknown._replace(is_own_code=True, keeps_client_state=True)
 
     def client_update(self, client: Client) -> Weights:
         """The change that this client asks for, with the shapes of `client.weights`."""
@@ -88,3 +90,13 @@ class Algorithm:
 
     def check_settings(self, settings: RoundSettings) -> None:
         """Refuses settings that it cannot honour, before training starts."""
+
+
+class FedAvg(Algorithm):
+    traits = STANDARD
+
+
+class Centralised(Algorithm):
+    """The baseline without federation: one client holds all the data."""
+
+    traits = STANDARD._replace(pools_clients=True)

@@ -1,25 +1,70 @@
-"""One client in one round: the work that a backend does for it, and what its algorithm sees."""
-
-from __future__ import annotations
+"""A client's local training: its batches, their gradients, and a step of SGD."""
 
 import functools
-import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from tffdp import seeds
-from tffdp.algorithms import states
-from tffdp.algorithms.sgd import StepRule
-from tffdp.errors import UsageError
 from tffdp.models.layout import Tally
 
 if TYPE_CHECKING:
-    from tffdp.algorithms.round import Job, State
+    from tffdp.algorithms.round import Job
 
-Weights = list[np.ndarray]  # one array for each trainable variable
-Batch = tuple[np.ndarray, np.ndarray]  # inputs and labels
+
+class StepRule(NamedTuple):
+    """The terms of a step, on NumPy arrays and on tensors alike. One that is None is left out.
+
+    A compiled program takes the values as arguments, so a sweep over them compiles once.
+
+    Attributes:
+        rate: The learning rate.
+        momentum: The share of the velocity that is kept. It starts from 0 in each round.
+        decay: This times the weights is added to each gradient.
+        pull: This times the way from the starting weights is added to each gradient.
+        drift: A flat vector that is added to each gradient.
+        stays_at_start: If given, every gradient is taken at the starting weights.
+    """
+
+    rate: Any
+    momentum: Any = None
+    decay: Any = None
+    pull: Any = None
+    drift: Any = None
+    stays_at_start: Any = None
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """The terms that it has, by name."""
+        terms = self._asdict().items()
+        return {name: np.asarray(value, np.float32) for name, value in terms if value is not None}
+
+    def point(self, start: list, weights: list) -> list:
+        """Where the next gradient is taken."""
+        return weights if self.stays_at_start is None else start
+
+    def step(
+        self, start: list, weights: list, velocity: list, gradients: list, drift: list
+    ) -> tuple[list, list]:
+        """The next weights and velocity. Each list holds the same parts of a flat vector.
+
+        NumPy's weights and gradients are changed in place, which saves copies.
+        """
+        point, weights, velocity = self.point(start, weights), list(weights), list(velocity)
+        for i, gradient in enumerate(gradients):
+            if self.decay is not None:
+                gradient += self.decay * point[i]
+            if self.pull is not None:
+                gradient += self.pull * (weights[i] - start[i])
+            if self.drift is not None:
+                gradient += drift[i]
+            if self.momentum is None:
+                gradient *= self.rate
+            else:
+                velocity[i] = self.momentum * velocity[i] + gradient
+                gradient = self.rate * velocity[i]
+            weights[i] -= gradient
+        return weights, velocity
 
 
 class Work:
@@ -33,7 +78,7 @@ class Work:
         tally: Of the examples that it has trained on so far.
     """
 
-    def __init__(self, job: Job, round_: int, index: int) -> None:
+    def __init__(self, job: "Job", round_: int, index: int) -> None:
         self.job, self.round, self.index = job, round_, int(index)
         self.noise = job.mechanism.noise.step(round_, self.index)
         self.random = functools.cache(lambda use: seeds.generator(job.key, use, round_, index))
@@ -77,69 +122,3 @@ class Work:
 
 # A backend's way from flat starting weights to their change, after a step on each batch.
 LocalSgd = Callable[[Work, StepRule, np.ndarray], np.ndarray]
-
-
-class Client:
-    """What `client_update` sees. All of it is a copy, and none of it is another client's.
-
-    Attributes:
-        id: Its name in the data.
-        round: The round's number, counted from 1 as in the log.
-        steps: How many batches it has in this round.
-        state: Its own dictionary of numbers, arrays and lists of arrays. It lasts until the
-            client's next round, and is in the checkpoint but in no other file.
-        unclipped: Arrays that are summed for the server as they are, if the algorithm declares so.
-    """
-
-    def __init__(self, work: Work, state: State, local_sgd: LocalSgd) -> None:
-        job = work.job
-        self.id, self.round = job.data.train.ids[work.index], state.round + 1
-        self.plan, self.settings, self.steps = job.plan, job.settings, len(work.batches)
-        self.state = states.unpacked(state.clients.get(work.index, {}))
-        self.unclipped: dict[str, np.ndarray] = {}
-        self._work, self._before, self._local_sgd = work, state, local_sgd
-        self.layout, self._unspent = job.network.layout, iter(work.batches)
-
-    @functools.cached_property
-    def weights(self) -> Weights:
-        """The global weights."""
-        return self.layout.split(self._before.weights.copy())
-
-    @functools.cached_property
-    def server_state(self) -> dict[str, Any]:
-        """`server.state` as the last round left it."""
-        return states.unpacked(self._before.server, states.ON_SERVER)
-
-    @property
-    def share(self) -> float:
-        """Its weight among all the training clients. Only `weighting="size"` reads their sizes."""
-        sizes, is_by_size = self._work.job.sizes, self.settings.weighting == "size"
-        return float(sizes[self._work.index] / sizes.sum()) if is_by_size else 1 / len(sizes)
-
-    @functools.cached_property
-    def batches(self) -> list[Batch]:
-        """The inputs and labels of each of its steps. Only client-level privacy covers them."""
-        if self.plan.is_dp_sgd:
-            raise UsageError(f"With unit {self.plan.unit}, an algorithm may not read raw batches.")
-        return [self._work.job.data.train.take(rows) for rows in self._work.batches]
-
-    def gradient(self, weights: Weights, batch: Batch | None = None) -> Weights:
-        """Of a batch's mean loss. With none given, of the next, which under DP-SGD is noised."""
-        flat = self.layout.join_checked("The weights for client.gradient", weights)
-        if batch is None:
-            return self.layout.split(self._work.gradient(flat, *self._spend(1)))
-        return self.layout.split(self._work.raw_gradient(flat, *map(np.array, batch)))
-
-    def train(self, weights: Weights) -> Weights:
-        """How SGD on the batches changes these weights, at `client_lr` and the other settings."""
-        if self.plan.is_dp_sgd:
-            self._spend(self.steps)
-        start = self.layout.join_checked("The weights for client.train", weights)
-        rule = self._work.job.algorithm.step_rule(self)
-        return self.layout.split(self._local_sgd(self._work, rule, start))
-
-    def _spend(self, steps: int) -> list[np.ndarray]:
-        """The next batches. Under DP-SGD, a second use of one would not be charged."""
-        if len(batches := list(itertools.islice(self._unspent, steps))) < steps:
-            raise UsageError(f"The algorithm asked for more than the client's {self.steps} steps.")
-        return batches

@@ -4,7 +4,6 @@ Wang, Liu, Liang, Joshi and Poor 2020, "Tackling the Objective Inconsistency Pro
 Heterogeneous Federated Optimization".
 """
 
-import dataclasses
 import math
 from typing import TYPE_CHECKING
 
@@ -19,7 +18,7 @@ _NOMINAL_CLIENT_SIZE = 100
 
 
 class FedNova(Algorithm):
-    traits = dataclasses.replace(STANDARD, own_settings=("effective_steps",))
+    traits = STANDARD._replace(own_settings=("effective_steps",))
 
     def update_scales(self, job: "Job", cohort: np.ndarray) -> np.ndarray:
         """τ_eff / ‖aᵢ‖₁: the effective number of steps over each client's own."""

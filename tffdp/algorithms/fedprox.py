@@ -3,12 +3,11 @@
 Li et al. 2020, "Federated Optimization in Heterogeneous Networks", Algorithm 2.
 """
 
-import dataclasses
 from typing import TYPE_CHECKING
 
 from tffdp.algorithms.algorithm import STANDARD, Algorithm
-from tffdp.algorithms.client import Client
-from tffdp.algorithms.sgd import StepRule
+from tffdp.algorithms.client import StepRule
+from tffdp.algorithms.views import Client
 from tffdp.errors import UsageError
 
 if TYPE_CHECKING:
@@ -16,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class FedProx(Algorithm):
-    traits = dataclasses.replace(STANDARD, own_settings=("prox_mu",), defaults={"prox_mu": 0.01})
+    traits = STANDARD._replace(own_settings=("prox_mu",), defaults={"prox_mu": 0.01})
 
     def step_rule(self, client: Client) -> StepRule:
         """The proximal term's gradient, μ·(w − w⁰), is added to each batch's."""

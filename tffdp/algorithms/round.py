@@ -7,30 +7,29 @@ the cohort, and their Δᵗ the mean update.
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from tffdp import seeds, threads
 from tffdp.algorithms.algorithm import Algorithm
 from tffdp.algorithms.client import Work
-from tffdp.algorithms.server import Server
 from tffdp.algorithms.settings import RoundSettings
-from tffdp.algorithms.states import Arrays
-from tffdp.algorithms.sums import CohortSum, Metrics
+from tffdp.algorithms.views import Arrays, Server
 from tffdp.data import FederatedData
-from tffdp.privacy.mechanism import Mechanism, PrivacyState
+from tffdp.models.layout import Tally
+from tffdp.privacy.mechanism import Contribution, Mechanism, PrivacyState
 from tffdp.privacy.plan import Plan
 
 if TYPE_CHECKING:  # it loads Keras
     from tffdp.models.network import Network
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Job:
     """Everything that stays fixed during a run."""
 
@@ -41,14 +40,12 @@ class Job:
     algorithm: Algorithm
     mechanism: Mechanism
     backend: Backend
-    key: int = dataclasses.field(repr=False)  # every random draw follows from it
+    key: int = field(repr=False)  # every random draw follows from it
 
     @functools.cached_property
     def sizes(self) -> np.ndarray:
         """Each training client's size. At person level it counts persons, since rows are secret."""
-        if self.plan.is_by_person:
-            return np.broadcast_to(self.plan.client_sizes, self.plan.clients)
-        return self.data.train.sizes
+        return self.plan.sizes if self.plan.is_by_person else self.data.train.sizes
 
     def steps(self, client: int) -> int:
         """A client's steps in a round. If the plan has them, they are the ones that it charges."""
@@ -82,21 +79,60 @@ class Job:
         return Work(self, round_, client)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class State:
     """Everything that changes during a run, which is what a checkpoint holds."""
 
     round: int  # how many are done, and so the number of the next, counted from 0
     weights: np.ndarray  # all the trainable ones, as one flat vector
     privacy: PrivacyState
-    server: Arrays = dataclasses.field(default_factory=dict)
-    clients: dict[int, Arrays] = dataclasses.field(default_factory=dict)
+    server: Arrays = field(default_factory=dict)
+    clients: dict[int, Arrays] = field(default_factory=dict)
     average: np.ndarray | None = None  # of late rounds' weights, under `average_last`
 
     @property
     def model_weights(self) -> np.ndarray:
         """What is scored and saved."""
         return self.weights if self.average is None else self.average
+
+
+@dataclass
+class Metrics:
+    """What a round measured without noise. It goes to the log, and never to the server."""
+
+    tally: Tally = field(default_factory=Tally)
+    had_nonfinite_update: bool = False
+    of_mechanism: dict[str, float] = field(default_factory=dict)  # its log columns
+    # The rest is kept only for diagnostics.
+    cohort: int = 0
+    clipped: int = 0
+    raw_total: np.ndarray | float = 0.0
+    raw_norms: list[float] = field(default_factory=list)
+
+
+@dataclass
+class CohortSum:
+    """What a backend gives back: the sum over some of a round's clients."""
+
+    contribution: Contribution = field(default_factory=Contribution)
+    metrics: Metrics = field(default_factory=Metrics)
+    client_states: dict[int, Arrays] = field(default_factory=dict)
+    unclipped: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, parts: Iterable[Self]) -> Self:
+        """They are added in order, and one at a time, so that few are held at once."""
+        total = cls()
+        for part in parts:
+            total.contribution = total.contribution.plus(part.contribution)
+            total.metrics.tally = total.metrics.tally.plus(part.metrics.tally)
+            total.metrics.had_nonfinite_update |= part.metrics.had_nonfinite_update
+            for name in ("cohort", "clipped", "raw_total", "raw_norms"):
+                vars(total.metrics)[name] += getattr(part.metrics, name)
+            total.client_states |= part.client_states
+            for name, array in part.unclipped.items():
+                total.unclipped[name] = total.unclipped.get(name, 0) + array
+        return total
 
 
 # An engine does a whole round: `federated_round` for one job, or TFF's own. A backend does only the
@@ -109,7 +145,7 @@ def federated_round(job: Job, state: State, noise_factor: float = 1.0) -> tuple[
     """The next state, and what the round measured. Only `react=` changes the noise factor."""
     mechanism, layout, t = job.mechanism, job.network.layout, state.round
     if job.settings.rate_schedules:
-        job = dataclasses.replace(job, settings=job.settings.in_round(t))
+        job = replace(job, settings=job.settings.in_round(t))
     # The noise does not depend on the clients, so it is drawn while they train.
     draws = threads.start(mechanism.draw, job.key, t, noise_factor)
 
@@ -118,7 +154,7 @@ def federated_round(job: Job, state: State, noise_factor: float = 1.0) -> tuple[
     mean, privacy = mechanism.release(summed.contribution, draws.result(), state.privacy, t)
     summed.metrics.of_mechanism = mechanism.noise.log_columns(summed.contribution.survivors)
     clients = state.clients | summed.client_states
-    after = dataclasses.replace(state, round=t + 1, privacy=privacy, clients=clients)
+    after = replace(state, round=t + 1, privacy=privacy, clients=clients)
     if mean is None:  # a secure sum of too few clients: the server's optimizer waits too
         return after, summed.metrics
 
@@ -126,4 +162,4 @@ def federated_round(job: Job, state: State, noise_factor: float = 1.0) -> tuple[
     server = Server(job, state, summed.unclipped)
     stepped = job.algorithm.server_update(server, layout.split(mean))
     weights = layout.join_checked("What server_update or server_step returns", stepped)
-    return dataclasses.replace(after, weights=weights, server=server.kept()), summed.metrics
+    return replace(after, weights=weights, server=server.kept()), summed.metrics

@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tffdp.algorithms.algorithm import Algorithm, Traits
-from tffdp.algorithms.client import Client, Weights
-from tffdp.algorithms.server import Server
-from tffdp.algorithms.sgd import StepRule
+from tffdp.algorithms.client import StepRule
+from tffdp.algorithms.views import Client, Server, Weights
 from tffdp.errors import UsageError
 from tffdp.models.layout import join
 

@@ -1,7 +1,7 @@
 """The keywords of `train` that a round reads. The defaults are those of the recipe `thesis`."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -9,38 +9,33 @@ import numpy as np
 from tffdp import declarations
 from tffdp.algorithms import ALGORITHMS
 from tffdp.algorithms.algorithm import Algorithm, Traits
-from tffdp.algorithms.client import Weights
+from tffdp.algorithms.views import Weights
 from tffdp.declarations import Overridable, choice, function_of, positive, setting, takes
-from tffdp.errors import UsageError, one_of, real_number
+from tffdp.errors import UsageError, one_of
 from tffdp.privacy.plan import Plan
 
 _count = declarations.whole(most=10**7)
 _at_least_zero = positive(zero=True)
 _below_one = positive(zero=True, below=1)
 _STEPS = {"client_update": 1, "server_update": 2}  # and their numbers of arguments
-_BY_ROUND = "In Python, also a list, or a function of the round, counted from 0."
 
 
 def _rate(name: str, value: object) -> object:
     if isinstance(value, list | tuple | np.ndarray):
         return tuple(_at_least_zero(name, each) for each in value)
-    if callable(value):
-        return value if takes(value, 1) else function_of(2)(name, value)
-    return _at_least_zero(name, value)
+    return value if callable(value) else _at_least_zero(name, value)
 
 
-def _rate_by_round(name: str, rate: Callable | Sequence[float], rounds: int) -> tuple[float, ...]:
-    if not callable(rate):
-        if len(rate) != rounds:
-            raise UsageError(f"{name} has {len(rate):,} values, for {rounds:,} rounds.")
-        return tuple(rate)
-    after, rates = () if takes(rate, 1) else (rounds,), []
-    for t in range(rounds):
+def _by_round(name: str, rate: Any, rounds: int) -> Any:
+    if callable(function := rate):
+        after = () if takes(function, 1) else (rounds,)
         try:
-            rates.append(real_number(f"{name} in round {t}", float(rate(t, *after)), zero=True))
+            rate = [float(function(t, *after)) for t in range(rounds)]
         except (ArithmeticError, TypeError) as error:
-            raise UsageError(f"{name} fails in round {t}, counted from 0: {error}.") from error
-    return tuple(rates)
+            raise UsageError(f"{name} fails on a round, counted from 0: {error}.") from error
+    if len(rate) != rounds:
+        raise UsageError(f"{name} has {len(rate):,} values, for {rounds:,} rounds.")
+    return _rate(name, rate)
 
 
 def _algorithm(name: str, value: object) -> object:
@@ -69,7 +64,8 @@ class ClientSettings(Overridable):
     local_steps: int | None = setting(_count)
     """A client's steps in a round, instead of epochs."""
     client_lr: float = setting(_rate, default=0.01)
-    """FIXME The clients' learning rate (default 0.01). {_BY_ROUND}"""
+    """The clients' learning rate (default 0.01). In Python, also a list, or a function of
+    the round, counted from 0."""
     client_momentum: float = setting(_below_one, default=0.0)
     """The clients' momentum, which restarts in each round (default 0)."""
     weight_decay: float = setting(_at_least_zero, default=0.0)
@@ -91,7 +87,8 @@ class ServerSettings(Overridable):
     server_optimizer: str = setting(choice(("sgd", "momentum", "adam")), default="momentum")
     """sgd, momentum or adam (default momentum)."""
     server_lr: float = setting(_rate, default=1.0)
-    """FIXME The server's learning rate (default 1; 0.01 for adam). {_BY_ROUND}"""
+    """The server's learning rate (default 1; 0.01 for adam). In Python, also a list, or a function
+    of the round, counted from 0."""
     server_momentum: float = setting(_below_one, default=0.9)
     """The server's momentum, or Adam's first decay (default 0.9)."""
     server_decay: float = setting(declarations.share, default=0.0)
@@ -110,7 +107,8 @@ class RoundSettings(ServerSettings, ClientSettings):
     """All that a round reads, beside the plan."""
 
     algorithm: str | Algorithm = setting(_algorithm, default="fedavg", parse=str)
-    """FIXME One of {', '.join(ALGORITHMS)} (default fedavg). In Python, also a tffdp.Algorithm."""
+    """One of fedavg (the default), fedprox, fednova, scaffold, scaffold-warm and centralised. In
+    Python, also a tffdp.Algorithm."""
     client_dropout: float = setting(_below_one, default=0.0)
     """The probability that a chosen client fails to report (default 0). It does not lower ε."""
     # The learning rates that change by round. Their own fields then hold the largest value.
@@ -121,19 +119,18 @@ class RoundSettings(ServerSettings, ClientSettings):
         settings = self.with_defaults(**self.traits.defaults)
         if "server_momentum" in self.given:
             settings = settings.with_defaults(server_optimizer="momentum")
-        if settings.server_optimizer == "sgd":
+        if (optimizer := settings.server_optimizer) == "sgd":
             if "server_momentum" in self.given and self.server_momentum:
                 raise UsageError("Server optimizer sgd has no momentum. Leave server_momentum out.")
             return settings.with_defaults(server_momentum=0.0)
         # Adam's steps are about server_lr in every weight.
-        is_adam = settings.server_optimizer == "adam"
-        return settings.with_defaults(server_lr=0.01) if is_adam else settings
+        return settings.with_defaults(server_lr=0.01) if optimizer == "adam" else settings
 
     def with_rate_schedules(self, rounds: int) -> Self:
         """Evaluates each rate that is a function or a list. A function is called only here."""
         given = {"client_lr": self.client_lr, "server_lr": self.server_lr}
         varying = [name for name, rate in given.items() if not isinstance(rate, float)]
-        schedules = {name: _rate_by_round(name, given[name], rounds) for name in varying}
+        schedules = {name: _by_round(name, given[name], rounds) for name in varying}
         largest: dict[str, Any] = {name: max(rates) for name, rates in schedules.items()}
         settings = dataclasses.replace(self, rate_schedules=schedules, **largest)
         return settings.with_defaults(server_decay=0.0) if "server_lr" in schedules else settings
@@ -157,3 +154,27 @@ class RoundSettings(ServerSettings, ClientSettings):
 
     def warm_up_rounds(self, plan: Plan) -> int:
         return self.implementation.rounds_to_warm_up(plan.clients, plan.cohort_sizes[0])
+
+    def check(self, plan: Plan, last_round: int) -> None:
+        """Refuses an algorithm that its settings or its plan do not cover."""
+        name, traits = self.algorithm_name, self.traits
+        changed = self.changed(type(self)).difference(traits.own_settings)
+        for owner, other in ALGORITHMS.items():
+            for own in changed.intersection(other.traits.own_settings):
+                raise UsageError(f"{own} is for algorithm {owner}.")
+        lowest = [self.in_round(int(np.argmin(rates))) for rates in self.rate_schedules.values()]
+        for extreme in (self, *lowest):
+            self.implementation.check_settings(extreme)
+        if (warm_up := self.warm_up_rounds(plan)) >= last_round:
+            raise UsageError(f"{name} spends its first {warm_up} rounds warming up. Give it more.")
+        if traits.is_own_code and plan.is_dp_sgd:
+            raise UsageError(f"{name} sees raw batches, which only client-level privacy covers.")
+        is_private, way_out = plan.protects_clients, "Use unit example, or noise 0."
+        if is_private and traits.sends_unclipped:
+            raise UsageError(f"{name} is not covered: it sends values past the clip. {way_out}")
+        if is_private and traits.pools_clients:
+            raise UsageError(f"Centralised training has no clients to protect. {way_out}")
+        if is_private and traits.keeps_client_state and not plan.sampler_type.covers_client_state:
+            raise UsageError(f"{name} keeps a state, which sampler {plan.sampler} does not cover.")
+        if self.weighting == "size" and not plan.is_dp_sgd and plan.clip != "none":
+            raise UsageError("At client level, weighting by size needs noise 0 and clip none.")

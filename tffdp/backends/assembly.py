@@ -40,10 +40,7 @@ def job_for(
         network.share_programs()
     mechanism = Mechanism(plan, network.layout.shapes)
     if mechanism.noise.remembered_vectors * network.initial_weights.nbytes > _MOST_NOISE_BYTES:
-        raise UsageError(
-            "Correlated noise keeps a copy of the weights for each band or level, which here is "
-            "over 1 GiB. Use fewer bands or a smaller model."
-        )
+        raise UsageError("Correlated noise would keep over 1 GiB. Use fewer bands or weights.")
     algorithm = settings.implementation
     job = Job(data, plan, settings, network, algorithm, mechanism, reference.sum_clients, key)
     fastest = next((backend for backend in BACKENDS if backend.supports(job)), reference)

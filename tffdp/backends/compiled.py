@@ -12,9 +12,8 @@ import numpy as np
 from keras import ops
 
 from tffdp import seeds
-from tffdp.algorithms.client import Work
+from tffdp.algorithms.client import StepRule, Work
 from tffdp.algorithms.round import Job
-from tffdp.algorithms.sgd import StepRule
 from tffdp.backends import reference
 from tffdp.backends.numpy_network import NumpyNetwork
 from tffdp.models.frameworks import Tensor, Tensors, framework

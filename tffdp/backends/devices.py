@@ -5,7 +5,6 @@ So both follow from the model and the plan, and never from a client's size. The 
 that data too large for the card takes another backend.
 """
 
-import functools
 import math
 
 import keras
@@ -22,10 +21,7 @@ _COPIES_OF_ACTIVATIONS = 6
 def choose(model: keras.Model, wanted: str) -> str:
     """Either cpu or gpu, from the setting `device`."""
     if wanted == "gpu" and not framework().gpu_bytes():
-        raise UsageError(
-            f"device is gpu, but {keras.backend.backend()} finds no GPU here. Leave device out or, "
-            "in Colab, choose a GPU under Runtime, Change runtime type."
-        )
+        raise UsageError(f"{keras.backend.backend()} finds no GPU here. Leave device out.")
     if wanted == "auto":
         return "gpu" if gains_by_gpu(model) and framework().gpu_bytes() else "cpu"
     return wanted
@@ -54,14 +50,12 @@ def clients_that_fit(job: Job, rows: int) -> int:
     return memory // 2 // (4 * (_COPIES_OF_WEIGHTS * size + rows * for_a_row))
 
 
-@functools.lru_cache(maxsize=1)
 def _activations(model: keras.Model) -> int:
     """Roughly how many numbers go into and out of the layers with weights, for one example."""
     total = 0
     for layer in model._flatten_layers():
-        shapes = list((layer._build_shapes_dict or {}).values())
-        if layer.weights and shapes and not isinstance(layer, keras.Model):
-            shape = [length for length in keras.tree.flatten(shapes[:1]) if length]
+        if layer.weights and layer._build_shapes_dict and not isinstance(layer, keras.Model):
+            shape = [n for n in keras.tree.flatten([*layer._build_shapes_dict.values()][:1]) if n]
             positions = shape if isinstance(layer, keras.layers.Embedding) else shape[:-1]
             width = max((1, *each.shape)[-1] for each in layer.weights)
             total += math.prod(shape) + math.prod(positions) * width

@@ -10,37 +10,26 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from keras import ops
 
 from tffdp import seeds
-from tffdp.algorithms.client import Client, Work
-from tffdp.algorithms.round import Job, State
-from tffdp.algorithms.sgd import StepRule
-from tffdp.algorithms.sums import CohortSum, Metrics
+from tffdp.algorithms.client import StepRule, Work
+from tffdp.algorithms.round import CohortSum, Job, Metrics, State
+from tffdp.algorithms.views import Client
 from tffdp.backends import compiled, devices, reference
-from tffdp.backends.group_program import train_group
 from tffdp.backends.numpy_network import NumpyNetwork
 from tffdp.data import Clients
 from tffdp.models.frameworks import Tensor, Tensors, framework
 from tffdp.models.layout import Tally
-from tffdp.models.network import Network
+from tffdp.models.network import Network, join_tensors, sum_of_clipped
 from tffdp.models.tasks import probing
-from tffdp.privacy import clipping
+from tffdp.privacy.clipping import Clipper, votes
 from tffdp.privacy.mechanism import Contribution
 
+Arguments = dict[str, Tensor]  # of `train_group`: one client's, or a group's with a row a place
 _MOST_PLACES = 64
-
-
-class Member(NamedTuple):
-    client: int
-    factors: np.ndarray  # its row of `Job.factors`
-    arrays: dict[str, np.ndarray]  # its row of each argument of `train_group`
-
-
-Group = Sequence[Member | None]  # by place
 
 
 def supports(job: Job) -> bool:
@@ -76,19 +65,19 @@ def sum_clients(job: Job, state: State, cohort: np.ndarray) -> CohortSum:
     for index, factors in zip(cohort, job.factors(state.round, cohort), strict=True):
         work = job.work(state.round, index)
         rule = job.algorithm.step_rule(Client(work, state, reference.local_sgd))
-        arrays = _arrays_of(work) | rule.arrays() | {"factor": factors.prod()}
-        alike[arrays["rows"].shape, *arrays].append(Member(index, factors, arrays))
+        own = _arguments_of(work) | rule.arrays() | {"client": np.int32(index), "factors": factors}
+        alike[own["rows"].shape, *own].append(own)
     device = _device(job.network, job.data.train, job.mechanism.clipper)
     clip = np.float32(math.inf if job.plan.is_dp_sgd else state.privacy.clip)
-    shared = {"start": device.put(state.weights), "update_clip": clip}
+    shared = device.data | {"start": device.put(state.weights), "update_clip": clip}
     return CohortSum.of(
-        _sum_of(job, state, group, *device.train(group, **shared))
+        _sum_of(job, state, group, *device.train(**shared, **group))
         for kind, members in alike.items()
-        for group in device.groups(kind, members, _places(job, members[0].arrays["rows"].shape[1]))
+        for group in _groups(job, device, kind, members)
     )
 
 
-def _arrays_of(work: Work) -> dict[str, np.ndarray]:
+def _arguments_of(work: Work) -> Arguments:
     noise, width = work.noise, _padded_rows(work.job, work.job.sizes[work.index])
     while width < max(map(len, work.batches)):
         width *= 2
@@ -115,83 +104,127 @@ def _padded_rows(job: Job, size: float) -> int:
     return min(rows, 4 ** math.ceil(math.log2(max(min(size, rows), 16)) / 2))  # a power of 4
 
 
-def _places(job: Job, rows: int) -> int:
-    """As many as fit, or a few less, so that the planned cohort's groups come out even."""
-    fitting, planned = devices.clients_that_fit(job, rows), max(job.plan.cohort_sizes)
-    return math.ceil(planned / math.ceil(planned / min(max(fitting, 1), _MOST_PLACES)))
+def _groups(job: Job, device: "_Device", kind: tuple, members: list) -> Iterator[Arguments]:
+    """Clients with as many steps go together. If places round differently, each keeps to one."""
+    if kind not in device.places:
+        # As many as fit, or a few less, so that the planned cohort's groups come out even.
+        planned, rows = max(job.plan.cohort_sizes), members[0]["rows"].shape[1]
+        most = min(max(devices.clients_that_fit(job, rows), 1), _MOST_PLACES)
+        places = math.ceil(planned / math.ceil(planned / most))
+        device.places[kind] = places, device.compare_places(members[0], places)
+    places, are_alike = device.places[kind]
+    by_place: list[list] = [[] for _ in range(places)]
+    for number, own in enumerate(sorted(members, key=lambda own: -own["steps"])):
+        by_place[(number if are_alike else own["client"]) % places].append(own)
+    empty = {name: np.zeros_like(array) for name, array in members[0].items()}
+    return map(_stacked, itertools.zip_longest(*by_place, fillvalue=empty))
 
 
-def _sum_of(job: Job, state: State, group: Group, *results: Tensor) -> CohortSum:
+def _stacked(members: Sequence[Arguments]) -> Arguments:
+    return {name: np.stack([own[name] for own in members]) for name in members[0]}
+
+
+def _sum_of(job: Job, state: State, group: Arguments, *results: Tensor) -> CohortSum:
     """The device's own sum. The updates come back only if something else has to read them."""
-    total, norms, sums = map(np.asarray, results[:3])
-    taken = {place: member for place, member in enumerate(group) if member}
+    (total, norms, sums), taken = map(np.asarray, results[:3]), np.flatnonzero(group["steps"])
     is_read = job.settings.transform_update or job.settings.diagnostics
     if job.mechanism.noise.is_plain_sum and job.algorithm.traits.is_standard and not is_read:
-        norms, sums = norms[list(taken)], sums[list(taken)]
-        is_finite, votes = np.isfinite(norms), clipping.votes(job.plan, norms, state.privacy.clip)
-        metrics = Metrics(Tally(*sums[is_finite].sum(axis=0, dtype=float)), not is_finite.all())
-        return CohortSum(Contribution(total, votes, len(taken)), metrics)
+        finite = taken[np.isfinite(norms[taken])]
+        metrics = Metrics(Tally(*sums[finite].sum(axis=0, dtype=float)), len(finite) < len(taken))
+        voted = votes(job.plan, norms[taken], state.privacy.clip)
+        return CohortSum(Contribution(total, voted, len(taken)), metrics)
 
     def trained(place: int, work: Work, rule: StepRule, start: np.ndarray) -> np.ndarray:
         """Stands in for the client's local SGD, which is done already."""
         work.tally = Tally(*sums[place].tolist())
         return deltas[place]
 
-    deltas = np.asarray(results[3])
-    return CohortSum.of(
-        reference.one_client(job, state, index, factors, functools.partial(trained, place))
-        for place, (index, factors, _) in taken.items()
-    )
+    deltas, finish = np.asarray(results[3]), functools.partial(reference.one_client, job, state)
+    members = list(zip(group["client"], group["factors"], strict=True))
+    return CohortSum.of(finish(members[at], functools.partial(trained, at)) for at in taken)
 
 
 class _Device:
     """A run's data on its device, and what has been learnt there of the compiled programs."""
 
-    def __init__(self, network: Network, clients: Clients, clipper: clipping.Clipper) -> None:
-        self._network, self._program = network, network.compiled(train_group, clipper)
+    def __init__(self, network: Network, clients: Clients, clipper: Clipper) -> None:
+        self._network, self.train = network, network.compiled(train_group, clipper)
         labels = np.asarray(clients.labels, clients.take(np.arange(0))[1].dtype)
-        self._data = {"features": self.put(clients.features), "labels": self.put(labels)}
-        self._are_places_alike: dict[tuple, bool] = {}
+        self.data = {"features": self.put(clients.features), "labels": self.put(labels)}
+        self.places: dict[tuple, tuple[int, bool]] = {}  # how many, and whether they round alike
 
     def put(self, array: np.ndarray) -> Tensor:
         with framework().on(self._network.device):
             return ops.copy(ops.convert_to_tensor(np.asarray(array)))
 
-    def groups(self, kind: tuple, members: list[Member], places: int) -> Iterator[Group]:
-        """Clients with as many steps go together. If places round differently, each keeps one."""
-        if kind not in self._are_places_alike:
-            self._are_places_alike[kind] = self._compare_places(members[0], places)
-        by_place: list[list[Member]] = [[] for _ in range(places)]
-        for number, member in enumerate(sorted(members, key=lambda each: -each.arrays["steps"])):
-            place = number if self._are_places_alike[kind] else member.client
-            by_place[place % places].append(member)
-        return itertools.zip_longest(*by_place)
-
-    def train(self, group: Group, **shared: Tensor) -> Tensors:
-        empty = {name: np.zeros_like(a) for name, a in next(filter(None, group)).arrays.items()}
-        rows = [member.arrays if member else empty for member in group]
-        stacked = {name: np.stack([row[name] for row in rows]) for name in empty}
-        return self._program(**self._data | shared | stacked)
-
-    def _compare_places(self, like: Member, places: int) -> bool:
+    def compare_places(self, like: Arguments, places: int) -> bool:
         """Whether one made-up client of this shape gets the same bits in every place.
 
         No compiler promises that, and local training can amplify a last digit into a whole update.
         """
-        real, rows = self._data["features"], like.arrays["rows"]
-        x = probing.made_up_inputs(real.shape[1:], min(rows.shape[1], len(real)))
+        real, shape = self.data["features"], like["rows"].shape
+        x = probing.made_up_inputs(real.shape[1:], min(shape[1], len(real)))
         x = self.put((x * (1 if real.dtype.kind == "f" else 100)).astype(real.dtype))
-        arrays = {name: np.full_like(array, 0.1) for name, array in like.arrays.items()}
-        arrays |= {"steps": np.int32(2), "rows": np.indices(rows.shape, np.int32)[1] % len(x)}
-        start = np.random.default_rng(0).normal(0, 0.1, self._network.layout.size)
+        own = {name: np.full_like(array, 0.1) for name, array in like.items()}
+        own |= {"steps": np.int32(2), "rows": np.indices(shape, np.int32)[1] % len(x)}
         made_up = {
             "features": ops.pad(x, [(0, len(real) - len(x))] + [(0, 0)] * (x.ndim - 1)),
-            "labels": self.put(np.ones_like(self._data["labels"])),
-            "start": self.put(start.astype(np.float32)),
+            "labels": self.put(np.ones_like(self.data["labels"])),
+            "start": self.put(join_tensors(probing.made_up_weights(self._network.model, 0.1))),
             "update_clip": np.float32(1),
         }
-        updates = np.asarray(self.train([like._replace(arrays=arrays)] * places, **made_up)[3])
+        updates = np.asarray(self.train(**made_up, **_stacked([own] * places))[3])
         return bool(updates.any() and (updates == updates[0]).all() and np.isfinite(updates).all())
 
 
 _device = functools.lru_cache(maxsize=1)(_Device)  # each run has a network of its own
+
+
+# On the device.
+
+
+def train_group(network: Network, clipper: Clipper, **given: Tensor) -> Tensors:
+    """The sum of the clipped updates, and for each place its norm, its tally and its raw update.
+
+    All but the shared arguments have a row for each place. An empty place has no steps.
+    """
+    shared = ("features", "labels", "start", "update_clip")
+    features, labels, start, update_clip = map(given.pop, shared)
+
+    def one_client(own: Arguments) -> tuple[Tensor, Tensor]:
+        def gradient(step: Tensor, at: Tensors) -> tuple[Tensors, Tensor]:
+            rows, seeds = own["rows"][step], own["seeds"][step]
+            # Padding, which is -1, repeats a client's own row. An empty batch borrows row 0.
+            taken = ops.where(rows >= 0, rows, ops.maximum(rows[0], 0))
+            x, y = ops.cast(features[taken], "float32"), labels[taken]
+            x = x / 255 if ops.dtype(features) == "uint8" else x  # as `Clients.take` gives them
+            if "noise_seeds" not in own:
+                return network.batch_gradient(at, x, y, seeds[0], rows >= 0)
+            total, sums = network.clipped_sum(at, x, y, seeds, rows >= 0, clipper, own["clip"])
+            noise = own["deviation"] * standard_normal(own["noise_seeds"][step], len(start))
+            pairs = zip(total, network.split(noise), strict=True)
+            return [(clipped + added) / own["expected_size"] for clipped, added in pairs], sums
+
+        flat = {"start": start, "weights": start}
+        flat |= {"velocity": ops.zeros_like(start)} if "momentum" in own else {}
+        weights, _, sums = compiled.descend(network, gradient, own["steps"], own | flat)
+        return weights - start, sums
+
+    deltas, sums = framework().for_each(one_client, given)
+    updates = network.split(deltas * ops.prod(given["factors"], axis=1, keepdims=True))
+    total, norms = sum_of_clipped(updates, clipper, update_clip, given["steps"] > 0)
+    return [join_tensors(total), norms, sums, deltas]
+
+
+def standard_normal(seed: Tensor, size: int) -> Tensor:
+    """The Box-Muller transform, as on the host, with tails out to 9.4.
+
+    The host's own draws would take far longer than a GPU's step. The frameworks' samplers start
+    from 23 random bits, and so stop near 5.5.
+    """
+    pairs = (size + 1) // 2
+    words = ops.cast(framework().random_words(seed, 3 * pairs), "float32") * 2.0**-32
+    high, low, turns = ops.unstack(ops.reshape(words, (3, pairs)))
+    uniform = ops.minimum(high + (low + 2.0**-33) * 2.0**-32, 1.0)
+    radius, angle = ops.sqrt(-2 * ops.log(uniform)), 2 * math.pi * (turns - 0.5)
+    return ops.concatenate([radius * ops.cos(angle), radius * ops.sin(angle)])[:size]

@@ -1,9 +1,9 @@
 """Common Keras layers in NumPy, forward and backward. Each treats every example on its own."""
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -17,8 +17,7 @@ Backward = Callable[[Array], Array]  # from the gradient at a layer's output to 
 Operation = Callable[[Array, Random], tuple[Array, Backward]]
 
 
-@dataclasses.dataclass(frozen=True)
-class Activation:
+class Activation(NamedTuple):
     apply: Callable[[Array], Array]  # in place
     slope: Callable[[Array], Array | int]  # in terms of the output
 
@@ -65,11 +64,11 @@ def without_weights(layer: keras.Layer) -> Operation | None:
     """The operation of a layer between trained ones, if it is one that we know."""
     kind = type(layer)
     if kind is layers.Flatten:
-        return _flatten
+        return lambda x, _: (x.reshape(len(x), np.prod(x.shape[1:])), lambda g: g.reshape(x.shape))
     if kind is layers.Dropout and not layer.noise_shape:
         return lambda x, random: _dropout(x, layer.rate, random)
     if kind is layers.MaxPooling2D and (layer.strides, layer.padding) == (layer.pool_size, "valid"):
-        return lambda x, random: _max_pool(x, *layer.pool_size)
+        return lambda x, _: _max_pool(x, *layer.pool_size)
     return None
 
 
@@ -89,12 +88,8 @@ def rows_under(layer: keras.Layer, x: Array) -> tuple[Array, Backward]:
     padded[inside[0]][inside[1]] = x
     example, row, column, _ = padded.strides
     # Each row of a window is one opaque item, which NumPy copies far faster than its numbers.
-    windows: Array = np.ndarray(
-        (count, rows, columns, height),
-        dtype=f"V{width * column}",
-        buffer=padded,
-        strides=(example, down * row, across * column, row),
-    )
+    item, strides = f"V{width * column}", (example, down * row, across * column, row)
+    windows: Array = np.ndarray((count, rows, columns, height), item, padded, strides=strides)
 
     def backward(g: Array) -> Array:
         g = g.reshape(count, rows, columns, height, width, channels)
@@ -104,10 +99,6 @@ def rows_under(layer: keras.Layer, x: Array) -> tuple[Array, Backward]:
         return total[inside[0]][inside[1]]
 
     return windows.copy().view(np.float32), backward
-
-
-def _flatten(x: Array, random: Random) -> tuple[Array, Backward]:
-    return x.reshape(len(x), np.prod(x.shape[1:])), lambda g: g.reshape(x.shape)
 
 
 def _dropout(x: Array, rate: float, random: Random) -> tuple[Array, Backward]:

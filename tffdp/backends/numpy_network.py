@@ -32,12 +32,11 @@ class Stage(NamedTuple):
     then: list
 
 
-def stages_of(model: keras.Model) -> tuple[list[Preprocessing], list[Stage]] | None:
-    """The fixed first layers and the trained stages, or None if any layer is unknown here."""
-    layers = layers_in_line(model)
+def stages_of(model: keras.Model) -> tuple[list[Preprocessing], list[Stage]]:
+    """The fixed first layers and the trained stages. There are none if a layer is unknown here."""
+    layers, fixed = layers_in_line(model), []
     if not all(map(_is_plain, layers)):
-        return None
-    fixed = []
+        return [], []
     stages: list[Stage] = []
     for layer in layers:
         if not stages and (step := numpy_layers.preprocessing(layer)):
@@ -49,19 +48,19 @@ def stages_of(model: keras.Model) -> tuple[list[Preprocessing], list[Stage]] | N
             is_early = type(layer) is keras.layers.MaxPooling2D and len(stages[-1].then) == 1
             stages[-1].then.insert(0 if is_early else len(stages[-1].then), operation)
         else:
-            return None
+            return [], []
     variables = [id(variable) for stage in stages for variable in stage.layer.weights]
     is_whole = variables == [id(variable) for variable in model.trainable_variables]
-    return (fixed, stages) if is_whole and stages[-1].layer is layers[-1] else None
+    return (fixed, stages) if is_whole and stages[-1].layer is layers[-1] else ([], [])
 
 
 def gains(model: keras.Model, objective: Objective, task: str, plan: Plan) -> bool:
     """NumPy beats TensorFlow on dense layers, on small CNNs, and under DP-SGD on any CNN."""
     is_plain = objective.loss is None and objective.class_weights is None
-    if not (is_plain and task == "classification" and (parts := stages_of(model))):
+    if not (is_plain and task == "classification" and (stages := stages_of(model)[1])):
         return False
     is_small = sum(np.prod(each.shape) for each in model.trainable_variables) <= _SMALL_CNN
-    is_dense = all(type(stage.layer) is keras.layers.Dense for stage in parts[1])
+    is_dense = all(type(stage.layer) is keras.layers.Dense for stage in stages)
     return is_dense or is_small or (plan.is_dp_sgd and not plan.is_by_person)
 
 
@@ -78,10 +77,8 @@ def _is_plain(layer: keras.Layer) -> bool:
 def _activation(layer: keras.Layer, *, is_last: bool) -> numpy_layers.Activation | None:
     """The activation of a trained layer that this path knows."""
     is_flat = type(layer) is keras.layers.Dense and len(layer.output.shape) == 2
-    is_convolution = type(layer) is keras.layers.Conv2D and layer.groups == 1
-    if not (is_flat or (is_convolution and layer.dilation_rate == (1, 1))):
-        return None
-    if not layer.use_bias or len(layer.weights) != 2:
+    is_conv = type(layer) is keras.layers.Conv2D and {layer.groups, *layer.dilation_rate} == {1}
+    if not ((is_flat or is_conv) and layer.use_bias and len(layer.weights) == 2):
         return None
     if not is_last:
         return ACTIVATIONS.get(layer.activation)
@@ -96,9 +93,7 @@ class NumpyNetwork(Network):
 
     def __init__(self, model: keras.Model, objective: Objective, device: str = "cpu") -> None:
         super().__init__(model, objective, device)
-        parts = stages_of(model)
-        assert parts is not None
-        self._fixed, self.stages = parts
+        self._fixed, self.stages = stages_of(model)
         convolutions = [layer for layer, _ in self.stages if type(layer) is keras.layers.Conv2D]
         patches = [np.prod([*c.output.shape[1:3], *c.kernel.shape[:-1]]) for c in convolutions]
         self.is_dense, self.is_light = not patches, not patches and self.layout.size < _LIGHT
@@ -110,7 +105,7 @@ class NumpyNetwork(Network):
         return x
 
     def evaluate(self, weights: Array, x: Array, y: Array) -> list[Array]:
-        matrices = self._matrices(weights)
+        matrices = self.matrices(weights)
         outputs = [self._forward(matrices, x[piece], None)[0] for piece in self._pieces(len(x))]
         output = np.concatenate(outputs)
         logits, losses = _two_sided(output), loss_gradient(output, y)[1]
@@ -147,13 +142,13 @@ class NumpyNetwork(Network):
     def outer_products(self, inputs: list, errors: list, clients: tuple[int, ...] = ()) -> Array:
         """Each layer's AᵀG and bias as a flat vector, or as one for each of so many clients."""
         flat = np.empty((*clients, self.layout.size), np.float32)
-        for a, g, (kernel, bias) in zip(inputs, errors, self._matrices(flat), strict=True):
+        for a, g, (kernel, bias) in zip(inputs, errors, self.matrices(flat), strict=True):
             a, g = _rows(a, clients), _rows(g, clients)
             np.matmul(a.mT, g, out=kernel)
             np.matmul(np.ones((1, g.shape[-2]), np.float32), g, out=bias)
         return flat
 
-    def _matrices(self, weights: Array) -> list[tuple[Array, Array]]:
+    def matrices(self, weights: Array) -> list[tuple[Array, Array]]:
         """Views of each stage's kernel as a matrix, and of its bias as a row."""
         parts = [_rows(part, weights.shape[:-1]) for part in self.layout.split(weights)]
         return list(zip(parts[::2], parts[1::2], strict=True))
@@ -189,7 +184,7 @@ class NumpyNetwork(Network):
 
     def _backward(self, weights: Array, x: Array, y: Array, random: Random, scale: float) -> tuple:
         """Each stage's A, each one's G times `scale`, and the batch's `Tally`."""
-        matrices = self._matrices(weights)
+        matrices = self.matrices(weights)
         output, tape = self._forward(matrices, x, random)
         g, losses, hits = loss_gradient(output, y)
         g *= scale

@@ -6,17 +6,15 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tffdp import threads
-from tffdp.algorithms import states
-from tffdp.algorithms.client import Client, LocalSgd, Work
-from tffdp.algorithms.round import Job, State
-from tffdp.algorithms.sgd import StepRule
-from tffdp.algorithms.sums import CohortSum, Metrics
-from tffdp.backends.numpy_network import NumpyNetwork
+from tffdp.algorithms.client import LocalSgd, StepRule, Work
+from tffdp.algorithms.round import CohortSum, Job, Metrics, State
+from tffdp.algorithms.views import Client, packed
 from tffdp.errors import UsageError
 from tffdp.models.layout import Tally
 from tffdp.privacy.clipping import norms_of
 from tffdp.privacy.mechanism import Senders
 
+Member = tuple[int, np.ndarray]  # a client of the cohort, and its row of `Job.factors`
 _MOST_STATE_BYTES = 4 * 2**30  # of all clients together
 
 
@@ -32,48 +30,42 @@ def local_sgd(work: Work, rule: StepRule, start: np.ndarray) -> np.ndarray:
 def sum_clients(
     job: Job, state: State, cohort: np.ndarray, local_sgd: LocalSgd = local_sgd
 ) -> CohortSum:
-    factors = job.factors(state.round, cohort)
-    tasks = [
-        functools.partial(one_client, job, state, cohort[place], factors[place], local_sgd)
-        for place in largest_first(job, cohort)
-    ]
-    is_light = isinstance(job.network, NumpyNetwork) and job.network.is_light
-    return sum_of(job, state, tasks, parallel=not is_light)
+    members = largest_first(job, state, cohort)
+    tasks = [functools.partial(one_client, job, state, member, local_sgd) for member in members]
+    # A small dense model in NumPy is light: on several threads, its steps would only queue.
+    return sum_of(job, state, tasks, parallel=not getattr(job.network, "is_light", False))
 
 
-def largest_first(job: Job, cohort: np.ndarray) -> np.ndarray:
-    """Places in the cohort, in an order in which no long task starts last."""
-    return np.argsort(-job.sizes[cohort], kind="stable")
+def largest_first(job: Job, state: State, cohort: np.ndarray) -> list[Member]:
+    """In this order no long task starts last."""
+    members = zip(cohort, job.factors(state.round, cohort), strict=True)
+    return sorted(members, key=lambda member: -job.sizes[member[0]])
 
 
 def sum_of(job: Job, state: State, tasks: Sequence[Callable], *, parallel: bool) -> CohortSum:
-    # The planned cohort sets the threads, and not the real one: they affect a product's rounding.
-    planned = job.plan.cohort_sizes[state.round]
     # A user's code may not be safe to call from two threads.
     parallel &= not (job.settings.transform_update or job.algorithm.traits.is_own_code)
-    return CohortSum.of(threads.in_order(tasks, width=planned, parallel=parallel))
+    # The planned cohort sets the threads, and not the real one: they affect a product's rounding.
+    parts = threads.in_order(tasks, width=job.plan.cohort_sizes[state.round], parallel=parallel)
+    return CohortSum.of(parts)
 
 
 @np.errstate(all="ignore")  # an update that overflows is caught by its norm
-def one_client(
-    job: Job, state: State, index: int, factors: np.ndarray, local_sgd: LocalSgd
-) -> CohortSum:
+def one_client(job: Job, state: State, member: Member, local_sgd: LocalSgd) -> CohortSum:
     """Runs the algorithm's step, in which `client.train` is this `local_sgd`."""
-    work, traits = job.work(state.round, index), job.algorithm.traits
+    work, traits = job.work(state.round, member[0]), job.algorithm.traits
     client = Client(work, state, local_sgd)
     if traits.is_standard:  # the same, with three copies of the weights less
         delta = local_sgd(work, job.algorithm.step_rule(client), state.weights)
     else:
         update = job.algorithm.client_update(client)
         delta = job.network.layout.join_checked("What client_update returns", update)
-    kept = states.packed(client.state)
+    kept = packed(client.state)
     if sum(array.nbytes for array in kept.values()) * job.plan.clients > _MOST_STATE_BYTES:
         raise UsageError("The clients' states would take over 4 GiB together. Keep less in them.")
-    if client.unclipped and not traits.sends_unclipped:
-        raise UsageError("The algorithm fills client.unclipped, but lacks sends_unclipped.")
-    if kept and not traits.keeps_client_state:
-        raise UsageError("The algorithm fills client.state, but lacks keeps_client_state.")
-    summed = contribute(job, state, np.array([index]), delta[None], factors[None], [work.tally])
+    if bool(kept) > traits.keeps_client_state or bool(client.unclipped) > traits.sends_unclipped:
+        raise UsageError("The algorithm lacks the trait keeps_client_state or sends_unclipped.")
+    summed = contribute(job, state, [member], delta[None], [work.tally])
     if not summed.metrics.had_nonfinite_update:
         summed.unclipped = client.unclipped
         if traits.keeps_client_state:  # an empty state replaces the last one too
@@ -82,14 +74,10 @@ def one_client(
 
 
 def contribute(
-    job: Job,
-    state: State,
-    clients: np.ndarray,
-    deltas: np.ndarray,
-    factors: np.ndarray,
-    tallies: Sequence[Tally],
+    job: Job, state: State, members: Sequence[Member], deltas: np.ndarray, tallies: Sequence[Tally]
 ) -> CohortSum:
-    """The arrays have a row for each client. The mechanism acts last, so nothing undoes it."""
+    """`deltas` has a row for each client. The mechanism acts last, so nothing undoes it."""
+    clients, factors = map(np.array, zip(*members, strict=True))
     updates, layout = _times(deltas, factors[:, :1]), job.network.layout
     if transform := job.settings.transform_update:
         results = (transform(layout.split(update.copy())) for update in updates)

@@ -13,11 +13,10 @@ import math
 
 import numpy as np
 
-from tffdp.algorithms.round import Job, State
+from tffdp.algorithms.round import CohortSum, Job, State
 from tffdp.algorithms.settings import ClientSettings
-from tffdp.algorithms.sums import CohortSum
 from tffdp.backends import compiled, reference
-from tffdp.backends.numpy_network import NumpyNetwork, loss_gradient
+from tffdp.backends.numpy_network import Array, NumpyNetwork, loss_gradient
 from tffdp.models.frameworks import framework
 from tffdp.models.layout import Tally
 
@@ -42,20 +41,17 @@ def supports(job: Job) -> bool:
 
 
 def sum_clients(job: Job, state: State, cohort: np.ndarray) -> CohortSum:
-    factors = job.factors(state.round, cohort)
     local_sgd = compiled.local_sgd if framework().has_dynamic_shapes else reference.local_sgd
     alike, tasks = collections.defaultdict(list), []
-    for place in reference.largest_first(job, cohort):
-        if widths := _widths(job, cohort[place]):
-            alike[widths].append(place)
+    for member in reference.largest_first(job, state, cohort):
+        if widths := _widths(job, member[0]):
+            alike[widths].append(member)
         else:
-            alone = (job, state, cohort[place], factors[place], local_sgd)
-            tasks.append(functools.partial(reference.one_client, *alone))
-    most_clients = _MOST_FLOATS // job.network.layout.size
-    for widths, places in alike.items():
-        clients = max(min(_MOST_ROWS_OF_A_STACK // sum(widths), most_clients), 1)
-        for some in np.array_split(places, math.ceil(len(places) / clients)):
-            tasks.append(functools.partial(_train, job, state, cohort[some], factors[some], widths))
+            tasks.append(functools.partial(reference.one_client, job, state, member, local_sgd))
+    for widths, members in alike.items():
+        most = min(_MOST_ROWS_OF_A_STACK // sum(widths), _MOST_FLOATS // len(state.weights))
+        for some in np.array_split(range(len(members)), math.ceil(len(members) / max(most, 1))):
+            tasks.append(functools.partial(_train, job, state, [members[i] for i in some], widths))
     return reference.sum_of(job, state, tasks, parallel=True)
 
 
@@ -71,26 +67,22 @@ def _widths(job: Job, client: int) -> tuple[int, ...] | None:
 
 
 @np.errstate(all="ignore")  # an update that overflows is caught by its norm
-def _train(
-    job: Job, state: State, clients: np.ndarray, factors: np.ndarray, widths: tuple[int, ...]
-) -> CohortSum:
+def _train(job: Job, state: State, members: list[reference.Member], widths: tuple) -> CohortSum:
     # Each client's batches stand side by side in a row, and each is padded with its own first row.
     steps = [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(widths, initial=0))]
-    rows = np.empty((len(clients), sum(widths)), int)
+    rows = np.empty((len(members), sum(widths)), int)
     shares = np.zeros(rows.shape, np.float32)  # of each row in its batch's mean: 0 for padding
-    for i, client in enumerate(clients):
+    for i, (client, _) in enumerate(members):
         for step, batch in zip(steps, job.work(state.round, client).batches, strict=True):
             real = slice(step.start, step.start + len(batch))
             rows[i, step] = batch[0]
             rows[i, real], shares[i, real] = batch, 1 / len(batch)
     deltas, losses, hits = _in_gram_form(job, state.weights, rows, shares, steps)
     sums = (each.sum(axis=1, where=shares > 0) for each in (losses, hits, np.ones(rows.shape)))
-    return reference.contribute(job, state, clients, deltas, factors, list(map(Tally, *sums)))
+    return reference.contribute(job, state, members, deltas, list(map(Tally, *sums)))
 
 
-def _in_gram_form(
-    job: Job, global_weights: np.ndarray, rows: np.ndarray, shares: np.ndarray, steps: list[slice]
-) -> tuple[np.ndarray, ...]:
+def _in_gram_form(job: Job, start: Array, rows: Array, shares: Array, steps: list[slice]) -> tuple:
     """Each client's update, and each row's loss and whether it was classified correctly.
 
     No client needs weights of its own. After steps with inputs A and scaled output gradients G, a
@@ -101,13 +93,12 @@ def _in_gram_form(
     assert isinstance(network, NumpyNetwork)
     x, y = job.data.train.take(rows.ravel())
     x, y = network.prepare(x, len(rows)).reshape(*rows.shape, -1), y.reshape(rows.shape)
-    parts = network.layout.split(global_weights)
-    kernels, biases = parts[::2], parts[1::2]
+    kernels, biases = zip(*network.matrices(start), strict=True)
     # Small products are twice as fast with no transposed operand.
     transposed = [kernel.T.copy() for kernel in kernels[1:]]
     activations = [stage.then[0] for stage in network.stages]
 
-    errors = [np.empty((*rows.shape, len(bias)), np.float32) for bias in biases]  # each layer's G
+    errors = [np.empty((*rows.shape, bias.size), np.float32) for bias in biases]  # each layer's G
     inputs = [x, *map(np.empty_like, errors[:-1])]  # and its A
     first_product = x @ kernels[0]  # at once, since x does not depend on the weights
     losses, hits = np.empty(rows.shape), np.empty(rows.shape)

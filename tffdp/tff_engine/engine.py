@@ -12,7 +12,7 @@ import numpy as np
 
 from tffdp import seeds
 from tffdp.algorithms.round import Engine, Job, Metrics, State
-from tffdp.algorithms.server import ADAM_DECAY, ADAM_EPSILON
+from tffdp.algorithms.views import ADAM_DECAY, ADAM_EPSILON
 from tffdp.errors import UsageError
 from tffdp.models.layout import Tally, join
 from tffdp.privacy.mechanism import PrivacyState

@@ -10,7 +10,6 @@ from typing import Any, Self
 import numpy as np
 
 from tffdp import declarations, tff_engine
-from tffdp.algorithms import checks
 from tffdp.algorithms.settings import RoundSettings
 from tffdp.data import DataOptions, FederatedData, load_with
 from tffdp.errors import UsageError, one_of, whole_number
@@ -136,7 +135,7 @@ class Experiment:
         data, plan, settings = self.data, self.plan, self.settings
         if not self.last_round:
             raise UsageError("The first round alone costs more than max_epsilon. Raise the noise.")
-        checks.check(plan, settings, self.last_round)
+        settings.check(plan, self.last_round)
         if settings.class_weight and plan.is_by_person:
             raise UsageError("class_weight is not for unit person: a person has no one class.")
         rows = data.train.rows

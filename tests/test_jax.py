@@ -49,6 +49,7 @@ def python_on_jax(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_the_gpus_backend_gives_the_references_result(python_on_jax):
     assert " passed" in python_on_jax(*GROUPED, "-m", "not slow and not exhaustive", cwd=ROOT)
 

@@ -103,7 +103,7 @@ def test_the_kit_clips_and_noises_between_the_two_steps(path_of, few):
     assert noise.std() == pytest.approx(2 * 0.1 / 10, rel=0.06)
 
 
-@pytest.mark.filterwarnings("ignore:Counting changed")
+@pytest.mark.filterwarnings("ignore:Your algorithm changed")
 def test_a_step_sees_its_id_the_round_and_its_own_state_alone(train, few):
     seen = []
 
@@ -120,7 +120,7 @@ def test_a_step_sees_its_id_the_round_and_its_own_state_alone(train, few):
     assert [sorted(log.id[log["round"] == t]) for t in range(1, 7)] == cohorts
     assert (log.visits == log.groupby("id").cumcount() + 1).all() and log.visits.max() > 2
     assert np.isfinite(run.test_loss)
-    assert "Counting" in run.statement()
+    assert "shares nothing" in run.statement()
 
 
 def test_a_state_that_is_emptied_stays_empty(train, few):

@@ -73,8 +73,8 @@ class PlanOptions(PrivacyOptions, Overridable):
     epsilon: per_client.Budget | None = setting(
         per_client.checked_budget, parse=per_client.parse_budget
     )
-    """The budget, to which the noise is calibrated (default for train: 3; inf is no noise). With per_client_noise it
-    may be a dict by client, such as {'north': 1, 'south': 3}."""
+    """The budget, to which the noise is calibrated (default for train: 3; inf is no noise). With
+    per_client_noise it may be a dict by client, such as {'north': 1, 'south': 3}."""
     noise: float | None = setting(positive(zero=True))
     """A fixed noise multiplier, instead of a budget. 0 is not private."""
     rounds: int = setting(whole(most=MOST_ROUNDS), default=100)

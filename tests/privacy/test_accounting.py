@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from tffdp import SCHEDULES, Plan, UsageError
 from tffdp.privacy.accounting import rdp
+from tffdp.privacy.accounting.ledger import PoissonSampled
 
 # Published settings: sampling rate, z, steps, δ, and ε by RDP and by PLD in dp-accounting 0.4.3.
 PUBLISHED = {
@@ -106,10 +107,10 @@ def test_no_noise_is_not_private(noise, accountant):
 )
 def test_the_vectorised_series_is_the_librarys(order, rate, noise):
     ours = rdp.poisson_gaussian(order, np.array([rate]), np.array([noise]))[0]
-    theirs = rdp._from_library(order, rate, noise, None)
+    theirs = rdp._from_library(order, rate, noise, PoissonSampled())
     # The library gives inf where the series is slow. Divergences grow with the order.
     if theirs == math.inf:
-        assert ours >= rdp._from_library(math.floor(order), rate, noise, None)
+        assert ours >= rdp._from_library(math.floor(order), rate, noise, PoissonSampled())
     else:
         assert ours == pytest.approx(theirs, rel=1e-6, abs=1e-11)
 

@@ -28,9 +28,9 @@ def test_by_ratio(clients, epsilon, cohort, spent):
 
 
 def test_a_ratio_that_cannot_work_is_refused_with_one_that_does():
-    with pytest.raises(UsageError, match="No cohort of 539") as error:
+    with pytest.raises(UsageError, match="No cohort meets") as error:
         calibrate(539, epsilon=3, rounds=100, noise_ratio=0.01)
-    ratio = float(re.search(r"ratio to ([\d.]+)", str(error.value))[1])
+    ratio = float(re.search(r"ratio to (\d+\.\d+)", str(error.value))[1])
     assert calibrate(539, epsilon=3, rounds=100, noise_ratio=ratio).epsilon() <= 3
 
 

@@ -92,5 +92,5 @@ def test_tff_refuses_it(train, digits):
 )
 def test_groups_that_could_pass_the_clip_are_refused(train, digits, monkeypatch, groups):
     monkeypatch.setitem(MECHANISMS, "wrong", Kind(grouping=lambda shapes: groups))
-    with pytest.raises(UsageError, match="groups"):
+    with pytest.raises(UsageError, match="These groups"):
         train(digits, mechanism="wrong", model="linear", noise=1, rounds=1)

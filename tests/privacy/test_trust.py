@@ -13,7 +13,7 @@ from tffdp.algorithms.round import federated_round
 from tffdp.cli import main
 from tffdp.privacy import calibration, samplers
 from tffdp.privacy.accounting import rdp
-from tffdp.privacy.accounting.events import Skellam
+from tffdp.privacy.accounting.ledger import Skellam
 from tffdp.privacy.mechanism import Mechanism
 from tffdp.privacy.noise import distributed
 from tffdp.privacy.noise import draws as noise
@@ -102,7 +102,7 @@ def test_calibration_spends_the_budget_on_whole_participations(fields):
 
 
 def test_too_few_bits_for_the_budget_are_named():
-    with pytest.raises(UsageError, match=r"No noise meets.*8,192 weights to 10 bits"):
+    with pytest.raises(UsageError, match=r"No noise meets.*more bits"):
         tffdp.calibrate(
             100, epsilon=1, rounds=40, cohort=100, trust="distributed", bits=10, dimension=5890
         )

@@ -30,17 +30,8 @@ _DEFAULT_COHORT = 100  # with a fixed noise
 _SHARE_OF_ROUNDS_LOST = 0.01  # to dropouts, by the default min_survivors
 
 
-@runtime_checkable
-class Clients(Protocol):
-    """What a plan may read of the training clients. All of it is treated as public."""
-
-    @property
-    def ids(self) -> Sequence[str]: ...
-    @property
-    def sizes(self) -> np.ndarray: ...
-    @property
-    def persons(self) -> np.ndarray | None: ...
-    def rows_of(self, client: int) -> np.ndarray: ...
+# Training clients, with `ids`, `sizes`, `persons` and `rows_of`. A plan treats those as public.
+Clients = Any
 
 
 @runtime_checkable
@@ -77,8 +68,8 @@ def calibrate(
     """
     for name in {"noise", "noise_multiplier", "noise_factors"} & set(fields):
         raise UsageError(f"calibrate finds {name}. To fix it yourself, use Plan.")
-    fields |= {"rounds": rounds, "cohort": cohort, "noise_ratio": noise_ratio}
-    fields["epsilon"] = checked_budget("epsilon", epsilon)
+    budget = checked_budget("epsilon", epsilon)
+    fields.update(epsilon=budget, rounds=rounds, cohort=cohort, noise_ratio=noise_ratio)
     plan = plan_for(clients.train if isinstance(clients, DataSet) else clients, fields)
     if cohort is None and noise_ratio is None and not plan.is_dp_sgd:
         print(f"Chose a cohort of {plan.cohort:,} from {plan.clients:,} clients.", file=sys.stderr)
@@ -87,7 +78,7 @@ def calibrate(
 
 
 def plan_for(
-    clients: Clients | int | Iterable[int],
+    clients: Clients,
     keywords: Mapping[str, Any],
     *,
     local_work: Mapping[str, Any] | None = None,
@@ -98,6 +89,7 @@ def plan_for(
     """The plan to train with.
 
     Args:
+        clients: Or their number, or a list of their sizes.
         keywords: Those of `calibrate`, or `noise` in place of `epsilon`. The caller has
             checked those two. None stands for "not given".
         local_work: `batch_size`, and `local_epochs` or `local_steps`. Only DP-SGD plans them.
@@ -167,18 +159,13 @@ def checked_plan(
 def fitted_to(plan: Plan, weights: int) -> Plan:
     """A distributed plan for a model of this size, with the least padding that keeps its ε."""
     if (dimension := padded(weights)) > (plan.dimension or 0):
-        raise UsageError(
-            f"This plan's ε counts the rounding of {plan.dimension:,} weights, and the model has "
-            f"{weights:,}. Make the plan with dimension={weights}."
-        )
+        raise UsageError(f"The model outgrows the plan's dimension. Give dimension={weights}.")
     while (fitted := dataclasses.replace(plan, dimension=dimension)).epsilon() > plan.epsilon():
         dimension *= 2
     return fitted
 
 
-def _spend(
-    draft: Plan, epsilon: Budget, ratio: float | None, has_cohort: bool, most_updates: int
-) -> Plan:
+def _spend(draft: Plan, epsilon: Budget, ratio: Any, has_cohort: bool, most_updates: int) -> Plan:
     """The draft with the noise, and unless it has one the cohort, that spend `epsilon`."""
     if ratio is not None and not draft.noise_type.is_at_server:
         raise UsageError("A noise ratio needs unit client and trust central. Give a cohort.")
@@ -209,7 +196,7 @@ def _draft(clients: Any, *, local_epochs: int | None = None, **fields: Any) -> P
     known = [field.name for field in dataclasses.fields(Plan) if field.name != "clients"]
     fields = {one_of("setting", k, known): v for k, v in fields.items() if v is not None}
     options = PrivacyOptions(**picked(PrivacyOptions, fields))
-    if isinstance(clients, Clients):
+    if hasattr(clients, "sizes"):
         clients, fields = clients.sizes, _public_fields(clients, options) | fields
     sizes = list(clients) if isinstance(clients, Iterable) else None
     count = most = whole_number("clients", clients if sizes is None else len(sizes))
@@ -234,14 +221,10 @@ def _draft(clients: Any, *, local_epochs: int | None = None, **fields: Any) -> P
 
 def _public_fields(clients: Clients, options: PrivacyOptions) -> dict[str, Any]:
     """The fields of a plan that are read from the training clients."""
-    fields: dict[str, Any] = {}
-    if options.is_by_person:
-        fields["client_sizes"], fields["overlaps"] = roster_of(clients)
-    elif options.is_dp_sgd:
-        fields["client_sizes"] = tuple(clients.sizes.tolist())
-    if options.per_client_noise:
-        fields["client_ids"] = tuple(map(str, clients.ids))
-    return fields
+    sizes, overlaps = roster_of(clients) if options.is_by_person else (clients.sizes.tolist(), None)
+    ids = tuple(map(str, clients.ids)) if options.per_client_noise else None
+    of_silos = {"client_sizes": sizes, "overlaps": overlaps, "client_ids": ids}
+    return of_silos if options.is_dp_sgd else {}
 
 
 def roster_of(clients: Clients) -> tuple[tuple[int, ...], tuple[tuple[int, ...], ...] | None]:
@@ -264,15 +247,7 @@ def _with_least_noise(draft: Plan, epsilon: float) -> Plan:
         return dataclasses.replace(draft, noise_multiplier=noise)
 
     lowest_factor = min(draft.noise_multipliers) / draft.noise_multiplier
-    try:
-        return at(search.least_noise(lambda noise: at(noise).epsilon(), epsilon, lowest_factor))
-    except search.OutOfReach as error:
-        if not draft.noise_type.counts_weights:
-            raise
-        raise search.OutOfReach(
-            f"{error} Rounding {draft.dimension:,} weights to {draft.bits} bits costs that much. "
-            "Use more bits, fewer rounds, a smaller cohort, or a smaller model (`dimension`)."
-        ) from None
+    return at(search.least_noise(lambda noise: at(noise).epsilon(), epsilon, lowest_factor))
 
 
 @functools.lru_cache(maxsize=64)
@@ -284,10 +259,7 @@ def _with_smallest_cohort(draft: Plan, epsilon: float, ratio: float) -> Plan:
 
     if at(draft.clients).epsilon() > epsilon:
         needed = search.round_up(_least_ratio(draft, epsilon), 2)
-        raise UsageError(
-            f"No cohort of {draft.clients:,} clients meets ε = {epsilon:g} at noise ratio "
-            f"{ratio:g}. Raise the ratio to {needed:g} or more, or give a cohort, or neither."
-        )
+        raise UsageError(f"No cohort meets ε = {epsilon:g}. Raise the noise ratio to {needed:g}.")
     # Bisection returns a cohort that it has checked, or else everyone.
     smaller = range(1, draft.clients)
     return at(1 + bisect.bisect_left(smaller, True, key=lambda m: at(m).epsilon() <= epsilon))
@@ -299,9 +271,8 @@ def _with_suitable_cohort(draft: Plan, epsilon: float) -> Plan:
         cohort = math.ceil(draft.clients / DEFAULT_SEPARATION)
         return _with_least_noise(dataclasses.replace(draft, cohort=cohort), epsilon)
     nearly_best = 1.1 * _least_ratio(draft, epsilon)
-    if nearly_best <= DEFAULT_NOISE_RATIO:
-        return _with_smallest_cohort(draft, epsilon, DEFAULT_NOISE_RATIO)
-    return _with_least_noise(_with_smallest_cohort(draft, epsilon, nearly_best), epsilon)
+    plan = _with_smallest_cohort(draft, epsilon, max(nearly_best, DEFAULT_NOISE_RATIO))
+    return plan if nearly_best <= DEFAULT_NOISE_RATIO else _with_least_noise(plan, epsilon)
 
 
 def _with_quietest_cohort(draft: Plan, epsilon: float, most_updates: int) -> Plan:

@@ -54,10 +54,7 @@ class Clipper:
         counts, self._shares = zip(*groups, strict=True)
         is_whole = sum(counts) == len(shapes) and min(*counts, *self._shares) > 0
         if shapes and not (is_whole and math.hypot(*self._shares) <= 1 + 1e-9):
-            raise UsageError(
-                f"A clipper's groups must hold the model's {len(shapes)} arrays, with shares "
-                f"above 0 whose squares add up to 1 at most, or ε would not hold: {groups}."
-            )
+            raise UsageError(f"These groups would miss an array, or pass the clip: {groups}.")
         self._sizes = [math.prod(shape) for shape in shapes]
         starts = list(itertools.accumulate(self._sizes, initial=0))
         bounds = list(itertools.pairwise(itertools.accumulate(counts, initial=0)))
@@ -134,9 +131,8 @@ def update_noise(plan: "Plan") -> np.ndarray:
     below a client's number of participations.
     """
     noise = np.array(plan.noise_multipliers)
-    if plan.clip != "adaptive" or not plan.noise_multiplier:
-        return noise
-    return (noise**-2 - (2 * count_noise(plan)) ** -2) ** -0.5
+    is_shared = plan.clip == "adaptive" and plan.noise_multiplier
+    return (noise**-2 - (2 * count_noise(plan)) ** -2) ** -0.5 if is_shared else noise
 
 
 def least_voting_norm(plan: "Plan") -> float:
@@ -145,14 +141,13 @@ def least_voting_norm(plan: "Plan") -> float:
     DP-FTRL's analysis replaces a client's updates by zeros. If those voted, a client could move
     the count by 1, where 1/2 is charged.
     """
-    return CLIP_RANGE[0] / 100 if plan.sampler_type.has_fixed_order else 0.0
+    return 0.0 if plan.sampler_type.is_secret else CLIP_RANGE[0] / 100
 
 
 def votes(plan: "Plan", norms: np.ndarray, clip: float) -> float:
     """The sum of +1/2 for each update under the clip, and -1/2 for each over it."""
     norms = np.where(np.isfinite(norms), norms, 0)
-    voting = norms[norms >= least_voting_norm(plan)]
-    return float(np.sum((voting <= clip) - 0.5))
+    return float(np.sum((norms[norms >= least_voting_norm(plan)] <= clip) - 0.5))
 
 
 def adapted_clip(clip: float, noised_votes: float, cohort: int) -> float:

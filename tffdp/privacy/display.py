@@ -21,10 +21,8 @@ def format_epsilon(epsilon: float, decimals: int = 4) -> str:
 
 def conditional_note(conditions: Sequence[str]) -> str:
     """Says why an ε is conditional. Each condition names something read from the data."""
-    return (
-        "ε is conditional: it holds only if what was taken from the data without noise is public "
-        f"({'; '.join(conditions)})."
-    )
+    claim = "it holds only if what was taken from the data without noise is public"
+    return f"ε is conditional: {claim} ({'; '.join(conditions)})."
 
 
 def span(values: Any) -> str:

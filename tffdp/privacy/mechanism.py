@@ -1,15 +1,15 @@
 """A mechanism is a sampler, a clipper and a noise. It works on plain arrays."""
 
-import functools
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tffdp import seeds
 from tffdp.privacy import clipping
-from tffdp.privacy.noise import central, correlated, distributed, draws, local
+from tffdp.privacy.noise import correlated
 from tffdp.privacy.noise.base import Contribution, Noise, PrivacyState, Release, Senders
+from tffdp.privacy.noise.distributed import Distributed
+from tffdp.privacy.noise.gaussian import Central, Local
 
 if TYPE_CHECKING:
     from tffdp.privacy.plan import Plan
@@ -28,14 +28,14 @@ MECHANISMS = {
     "tree": Kind(noise=correlated.Tree, runs_on_tff=True),
     "toeplitz": Kind(noise=correlated.Toeplitz, runs_on_tff=True),
 }
-TRUSTS = {"central": central.Central, "distributed": distributed.Distributed, "local": local.Local}
+TRUSTS = {"central": Central, "distributed": Distributed, "local": Local}
 
 
 class Mechanism:
     """The parts that a plan names, for a model whose weight arrays have these shapes.
 
-    A round is `contribute` for a few clients at a time, and then `release` on their sum. What the
-    parts declare can be read without any shapes.
+    A round is `contribute` for a few clients at a time, and then `release` on their sum and on
+    the numbers from `draw`. What the parts declare can be read without any shapes.
     """
 
     def __init__(self, plan: "Plan", shapes: clipping.Shapes = ()) -> None:
@@ -44,6 +44,7 @@ class Mechanism:
         self.sampler = plan.sampler_type(plan)
         self.clipper = clipping.Clipper(shapes, kind.grouping)
         self.noise = plan.noise_type(plan, self.clipper)
+        self.draw = self.noise.draw
 
     def start(self) -> PrivacyState:
         return PrivacyState(self.plan.clip_in(0))
@@ -56,27 +57,10 @@ class Mechanism:
         total, norms = self.noise.encode(updates, clip, senders)
         return Contribution(total, clipping.votes(self.plan, norms, clip), len(updates)), norms
 
-    def draw(self, key: int, round_: int, factor: float = 1.0) -> tuple[Any, float]:
-        """The server's random numbers for the sum and for the votes, with the noise times `factor`.
-
-        They do not depend on the clients, so they can be drawn while those train.
-        """
-        is_adaptive, stream = self.plan.clip == "adaptive", seeds.Stream.COUNT_NOISE
-        for_votes = draws.for_round(key, stream, round_, 1)[0] if is_adaptive else 0.0
-        return self.noise.draw(key, round_, factor), factor * for_votes
-
     def release(self, summed: Contribution, drawn: Any, state: PrivacyState, t: int) -> Release:
         """The mean update that the server may use, if any, and the state after round t."""
-        plan, (for_sum, for_votes) = self.plan, drawn
         if np.isscalar(summed.total):  # nobody came
             summed = summed._replace(total=np.zeros(self.clipper.size, np.float32))
-        mean, state = self.noise.decode(summed, for_sum, state, t)  # an IndexError past the end
-        clip = plan.clip_in(t + 1)
-        if plan.clip == "adaptive":
-            votes = summed.votes + self._count_noise[t] * for_votes
-            clip = clipping.adapted_clip(state.clip, votes, plan.cohort_sizes[t])
-        return mean, state._replace(clip=clip)
-
-    @functools.cached_property
-    def _count_noise(self) -> np.ndarray:
-        return clipping.count_noise(self.plan)
+        mean, state = self.noise.decode(summed, drawn, state, t)  # an IndexError past the end
+        is_planned = self.plan.clip != "adaptive"
+        return mean, state._replace(clip=self.plan.clip_in(t + 1)) if is_planned else state

@@ -63,11 +63,10 @@ def equalising_factors(plan: "Plan") -> list[float]:
     return [min(each / plan.noise_multiplier, 1) for each in noise]
 
 
-def epsilons(plan: "Plan", rounds: int) -> list[float]:
+def epsilons(plan: "Plan", rounds: int) -> np.ndarray:
     """Each client's own ε after so many rounds."""
     ledger = plan.ledger.part(slice(rounds))
-    by_account = [_epsilon(plan, part) for part in ledger.by_noise()]
-    return [by_account[account] for account in ledger.account_of]
+    return np.array([_epsilon(plan, part) for part in ledger.by_noise()])[ledger.account_of]
 
 
 @functools.lru_cache(maxsize=64)  # a sweep asks for the same plan in cell after cell
@@ -76,10 +75,7 @@ def _least_noise(draft: "Plan", budgets: tuple[float, ...]) -> list[float]:
     unit_noise = dataclasses.replace(draft, noise_multiplier=1.0).ledger
     cases = list(zip(unit_noise.account_of.tolist(), budgets, strict=True))
     if len(set(cases)) > _MOST_LEDGERS:
-        raise UsageError(
-            f"per_client_noise is for {_MOST_LEDGERS} clients at most that differ in size, rounds "
-            f"or budget, and this plan has {len(set(cases)):,}. Leave it out."
-        )
+        raise UsageError(f"per_client_noise is for {_MOST_LEDGERS} clients at most that differ.")
 
     @functools.cache
     def least(account: int, budget: float) -> float:
@@ -95,9 +91,8 @@ def _least_noise(draft: "Plan", budgets: tuple[float, ...]) -> list[float]:
 
 
 def _epsilon(plan: "Plan", ledger: Ledger) -> float:
-    if not ledger.steps.any():
-        return 0.0
-    return float(ACCOUNTANTS[plan.accountant].epsilons(ledger, plan.delta, last_only=True)[0])
+    account = ACCOUNTANTS[plan.accountant].epsilons
+    return float(account(ledger, plan.delta, last_only=True)[0]) if ledger.steps.any() else 0.0
 
 
 def client_names(plan: "Plan") -> Sequence[str]:

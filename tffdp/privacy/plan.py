@@ -14,100 +14,63 @@ import numpy as np
 
 from tffdp.declarations import Check, Declared, choice, positive, setting, share, switch, whole
 from tffdp.errors import UsageError, one_of, real_number, whole_number
-from tffdp.privacy import accounting, per_client, schedules, wording
-from tffdp.privacy.accounting import ACCOUNTANTS, search
-from tffdp.privacy.accounting.ledger import Ledger
+from tffdp.privacy import per_client, schedules, statement
+from tffdp.privacy.accounting import ACCOUNTANTS, pld, rdp, search
+from tffdp.privacy.accounting.ledger import Ledger, Skellam
 from tffdp.privacy.clipping import CLIP_RANGE, INITIAL_CLIP
-from tffdp.privacy.display import conditional_note, format_epsilon
 from tffdp.privacy.mechanism import MECHANISMS, TRUSTS, Mechanism
 from tffdp.privacy.noise.base import Noise
-from tffdp.privacy.noise.dp_sgd import DpSgd
-from tffdp.privacy.samplers import SAMPLERS, InSilos, Sampler
+from tffdp.privacy.noise.gaussian import DpSgd
+from tffdp.privacy.samplers import SAMPLERS, InSilos, Poisson
 
 MOST_ROUNDS = 100_000
+_MOST_EPSILON_FOR_REPLACE_ONE = 100  # beyond it the figure means nothing, and is slow to compute
 
 ByRound = Sequence[float] | Callable[[int, int], float]
-
-
-def _number_or_name(text: str) -> float | str:
-    try:
-        return float(text)
-    except ValueError:
-        return text
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PrivacyOptions(Declared):
     """The settings that `Plan`, `calibrate` and `train` all take."""
 
-    unit: str = setting(
-        "What is protected: a whole client (the default), an example, or a person and their rows.",
-        choice(("client", "example", "person")),
-        default="client",
-        common=True,
-    )
-    trust: str = setting(
-        "Who adds the noise at client level: the server (central), every client a share under a "
-        "secure sum (distributed), or every client all of its own (local). Default central.",
-        choice(TRUSTS),
-        default="central",
-    )
-    bits: int | None = setting(
-        "For each weight, under distributed trust (default 16).", whole(least=4, most=32)
-    )
-    min_survivors: int | None = setting(
-        "The fewest clients whose sum is released, under distributed trust (default: the cohort, "
-        "or as many as client_dropout leaves in 99 rounds of 100).",
-        whole(),
-    )
-    dimension: int | None = setting(
-        "The most weights whose rounding ε counts, under distributed trust (default: the "
-        "model's, or 262,144 for a plan alone).",
-        whole(most=2**31),
-    )
-    per_client_noise: bool = setting(
-        "Give each client the least noise that its own ledger allows, at example or person level.",
-        switch,
-        default=False,
-    )
-    delta: float = setting("The guarantee's δ (default 1e-5).", positive(below=1), default=1e-5)
-    accountant: str = setting(
-        "rdp, or the tighter and slower pld (default rdp).", choice(ACCOUNTANTS), default="rdp"
-    )
-    schedule: str | ByRound = setting(
-        "Each round's factor on the noise: NAME or NAME:LOW,HIGH, where NAME is one of "
-        f"{', '.join(schedules.SCHEDULES)} (default flat).",
-        default="flat",
-        parse=str,
-    )
-    mechanism: str = setting(
-        f"The kind of noise and clipping: {', '.join(MECHANISMS)} (default independent).",
-        choice(MECHANISMS),
-        default="independent",
-    )
-    bands: int | None = setting(
-        "How many rounds' noise toeplitz links (default: the rounds between a client's turns).",
-        whole(most=5000),
-    )
-    sampler: str | None = setting(
-        "poisson, fixed for cohorts of an exact size, or cyclic for a fixed order, with no credit "
-        "for sampling (default poisson, unless the unit, trust or mechanism needs another).",
-        choice(SAMPLERS),
-    )
-    clip: float | str | ByRound | None = setting(
-        "The clip norm, adaptive, or none (default adaptive; 0.1 with an untrusted server; 1 at "
-        "example and person level).",
-        parse=_number_or_name,
-    )
-    count_noise: float | None = setting(
-        "The standard deviation of the noise on adaptive clipping's count.", positive(zero=True)
-    )
-    participation_seed: int = setting(
-        "Fixes who takes part when, at example level and in tffdp.cohorts under the cyclic "
-        "sampler. It is no secret (default 0).",
-        whole(least=0),
-        default=0,
-    )
+    unit: str = setting(choice(("client", "example", "person")), default="client")
+    """What is protected: a whole client (the default), an example, or a person and their rows."""
+    trust: str = setting(choice(TRUSTS), default="central")
+    """Who adds the noise at client level: the server (central), every client a share under a secure
+    sum (distributed), or every client all of its own (local). Default central."""
+    bits: int | None = setting(whole(least=4, most=32))
+    """For each weight, under distributed trust (default 16)."""
+    min_survivors: int | None = setting(whole())
+    """The fewest clients whose sum is released, under distributed trust (default: the cohort, or as
+    many as client_dropout leaves in 99 rounds of 100)."""
+    dimension: int | None = setting(whole(most=2**31))
+    """The most weights whose rounding ε counts, under distributed trust (default: the model's, or
+    262,144 for a plan alone)."""
+    per_client_noise: bool = setting(switch, default=False)
+    """Give each client the least noise that its own ledger allows, at example or person level."""
+    delta: float = setting(positive(below=1), default=1e-5)
+    """The guarantee's δ (default 1e-5)."""
+    accountant: str = setting(choice(ACCOUNTANTS), default="rdp")
+    """rdp, or the tighter and slower pld (default rdp)."""
+    schedule: str | ByRound = setting(default="flat", parse=str)
+    """Each round's factor on the noise: NAME or NAME:LOW,HIGH, where NAME is flat (the default),
+    step5_low_to_high, step5_high_to_low, cosine, linear_decreasing or exponential_decay."""
+    mechanism: str = setting(choice(MECHANISMS), default="independent")
+    """The kind of noise and clipping: independent (the default), tree or toeplitz, which are
+    DP-FTRL, or one that you add."""
+    bands: int | None = setting(whole(most=5000))
+    """How many rounds' noise toeplitz links (default: the rounds between a client's turns)."""
+    sampler: str | None = setting(choice(SAMPLERS))
+    """poisson, fixed for cohorts of an exact size, or cyclic for a fixed order, with no credit for
+    sampling (default poisson, unless the unit, trust or mechanism needs another)."""
+    clip: float | str | ByRound | None = setting(parse=lambda s: s if s.isalpha() else float(s))
+    """The clip norm, adaptive, or none (default adaptive; 0.1 with an untrusted server; 1 at
+    example and person level)."""
+    count_noise: float | None = setting(positive(zero=True))
+    """The standard deviation of the noise on adaptive clipping's count."""
+    participation_seed: int = setting(whole(least=0), default=0)
+    """Fixes who takes part when, at example level and in tffdp.cohorts under the cyclic sampler. It
+    is no secret (default 0)."""
 
     @property
     def is_dp_sgd(self) -> bool:
@@ -129,7 +92,7 @@ class PrivacyOptions(Declared):
         return own or (DpSgd if self.is_dp_sgd else TRUSTS[self.trust])
 
     @property
-    def sampler_type(self) -> type[Sampler]:
+    def sampler_type(self) -> type[Poisson]:
         name = self.sampler or self.noise_type.only_sampler or "poisson"
         return InSilos if self.is_dp_sgd else SAMPLERS[name]
 
@@ -223,9 +186,15 @@ class Plan(PrivacyOptions):
 
         `epsilon` is for a unit that adds nothing instead, unless the statement says otherwise.
         """
-        if (epsilon := self.epsilon(rounds)) == math.inf or rounds == 0:
+        epsilon, ledger = self.epsilon(rounds), self.ledger.part(slice(rounds))
+        if ledger.is_replace_one or epsilon == math.inf or rounds == 0:
             return epsilon
-        return accounting.replace_one_epsilon(self.ledger.part(slice(rounds)), self.delta, epsilon)
+        if isinstance(sums := ledger.event, Skellam):  # both sensitivities double
+            doubled = sums._replace(l2=2 * sums.l2, l1=2 * sums.l1)
+            ledger = dataclasses.replace(ledger, event=doubled)
+            return float(rdp.epsilons(ledger, self.delta, last_only=True)[0])
+        is_useful = epsilon <= _MOST_EPSILON_FOR_REPLACE_ONE
+        return pld.replace_one_epsilon(ledger, self.delta) if is_useful else None
 
     def total_noise(self) -> float:
         """The standard deviation, in clips, of the noise in the sum of all the mean updates."""
@@ -233,11 +202,10 @@ class Plan(PrivacyOptions):
 
     def clip_in(self, round_: int) -> float:
         """The round's clip norm. Under adaptive clipping, only the first round's is planned."""
-        if isinstance(self.clip, tuple):
-            return self.clip[min(round_, self.rounds - 1)]
-        if isinstance(self.clip, float):
-            return self.clip
-        return INITIAL_CLIP if self.clip == "adaptive" else math.inf
+        clip: Any = self.clip
+        if isinstance(clip, tuple):
+            return clip[min(round_, self.rounds - 1)]
+        return {"adaptive": INITIAL_CLIP, "none": math.inf}.get(clip, clip)
 
     @functools.cached_property
     def noise_multipliers(self) -> tuple[float, ...]:
@@ -280,7 +248,7 @@ class Plan(PrivacyOptions):
     @property
     def noise_name(self) -> str:
         """The kind of noise, and any clipping but the usual, in a few words."""
-        return wording.describe(self, self.rounds)["name"]
+        return statement.describe(self, self.rounds)["name"]
 
     @property
     def schedule_name(self) -> str:
@@ -297,10 +265,7 @@ class Plan(PrivacyOptions):
             raise UsageError(f"This is not a plan's JSON: {error}") from None
 
     def __repr__(self) -> str:
-        epsilon, words = format_epsilon(self.epsilon()), wording.describe(self, self.rounds)
-        text = wording.WORDING["statement"]["summary"].format(**words, epsilon=epsilon)
-        conditions = self.epsilon() < math.inf and vars(self).get("_conditions")
-        return f"{text}\n{'note':<17}{conditional_note(conditions)}" if conditions else text
+        return statement.summary(self, vars(self).get("_conditions", ()))
 
     @functools.cached_property
     def _final_epsilon(self) -> float:
@@ -338,16 +303,12 @@ class Plan(PrivacyOptions):
             (["noise_factors", "client_ids"], "per_client_noise", self.per_client_noise),
             (["overlaps"], "unit person", self.is_by_person),
         )
+        given = {name for name, v in vars(self).items() if v is not None and v is not False}
         for names, owner, applies in owners:
-            for name in names:
-                value = getattr(self, name)
-                if not applies and value is not None and value is not False:
-                    raise UsageError(f"{name} is for {owner} only.")
-        if noise.only_sampler not in (None, self.sampler):
-            raise UsageError(
-                f"With unit {self.unit}, trust {self.trust} and mechanism {self.mechanism}, only "
-                f"the {noise.only_sampler} sampler is covered. Leave sampler {self.sampler} out."
-            )
+            if not applies and (misplaced := given.intersection(names)):
+                raise UsageError(f"{min(misplaced)} is for {owner} only.")
+        if (only := noise.only_sampler) not in (None, self.sampler):
+            raise UsageError(f"This noise needs the {only} sampler, not sampler {self.sampler}.")
         if self.accountant == "pld" and not self.allows_pld:
             raise UsageError("pld covers neither fixed-size cohorts nor Skellam noise. Use rdp.")
 
@@ -376,12 +337,11 @@ class Plan(PrivacyOptions):
         if callable(values):
             values = [values(index, count) for index in range(count)]
         if isinstance(values, str) or not isinstance(values, Iterable):
-            self._check(name, check)
-            return
+            return self._check(name, check)
         values = tuple(check(f"{name}[{i}]", value) for i, value in enumerate(values))
         if len(values) != count:
             raise UsageError(f"{name} has {len(values):,} values where {count:,} are needed.")
-        self._set(name, values)
+        return self._set(name, values)
 
 
 def shown_as_conditional(plan: Plan, conditions: Sequence[str]) -> Plan:

@@ -1,18 +1,16 @@
 """Who takes part in a round, which rows are in a batch, and what that is charged."""
 
-import abc
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.random import Generator
 
 from tffdp import seeds
 from tffdp.errors import UsageError
-from tffdp.privacy.accounting import events
-from tffdp.privacy.accounting.ledger import Ledger
+from tffdp.privacy.accounting.ledger import Ledger, PoissonSampled, SampledWithoutReplacement
 
 if TYPE_CHECKING:
     from tffdp.privacy.plan import Plan
@@ -25,37 +23,43 @@ def cohorts(plan: "Plan", *, seed: int | None = None) -> Iterator[np.ndarray]:
 
     A cohort may be empty: run that round all the same. Keep the cohorts and their sizes secret.
     """
-    key, sampler = seeds.key_from(seed), sampler_of(plan)
-    if sampler.has_fixed_order:  # a loop that resumed with another order would add participations
-        key = plan.participation_seed
+    sampler = sampler_of(plan)
+    # A loop that resumed with another cyclic order would add participations.
+    key = seeds.key_from(seed) if sampler.is_secret else plan.participation_seed
     return (sampler.cohort(key, t) for t in range(plan.rounds))
 
 
-def sampler_of(plan: "Plan") -> "Sampler":
+def sampler_of(plan: "Plan") -> "Poisson":
     return plan.sampler_type(plan)
 
 
 @dataclasses.dataclass
-class Sampler(abc.ABC):
-    """The same object draws the samples and says what credit they earn."""
+class Poisson:
+    """The usual sampler, which the others amend.
+
+    The same object draws the samples and says what they cost, so a subclass overrides both
+    `cohort` and `ledger`.
+    """
 
     plan: "Plan"
 
-    wording: ClassVar[str]  # its section of wording.toml
-    is_secret = False  # ε takes credit for nobody's knowing who took part
-    has_fixed_order = False
+    wording = "poisson"  # its section of statement.toml
+    is_secret = True  # ε takes credit for nobody's knowing who took part
     allows_pld = True
     covers_client_state = True  # the ledger holds if a client keeps a state between rounds
 
-    @abc.abstractmethod
     def cohort(self, key: int, round_: int) -> np.ndarray:
         """The clients of one round, in rising order. An empty draw stays empty."""
+        random = seeds.generator(key, seeds.Stream.COHORT, round_)
+        return poisson_sample(random, self.plan.clients, self.plan.cohort_sizes[round_])
 
-    @abc.abstractmethod
     def ledger(self) -> Ledger:
         """What it is charged with independent Gaussian noise."""
+        rates = np.array([self.plan.cohort_sizes]) / self.plan.clients
+        noise = np.array(self.plan.noise_multipliers)
+        return Ledger(PoissonSampled(), rates, np.ones(rates.shape, int), noise)
 
-    def check(self) -> None:  # noqa: B027
+    def check(self) -> None:
         """Refuses a plan that the ledger would not cover."""
 
     def batches(
@@ -63,20 +67,6 @@ class Sampler(abc.ABC):
     ) -> Iterator[np.ndarray]:
         """Of a client's rows, those of each step. At person level, `persons` says whose each is."""
         return shuffled_batches(rows, steps, size, random)
-
-
-class Poisson(Sampler):
-    wording = "poisson"
-    is_secret = True
-
-    def cohort(self, key: int, round_: int) -> np.ndarray:
-        random = seeds.generator(key, seeds.Stream.COHORT, round_)
-        return poisson_sample(random, self.plan.clients, self.plan.cohort_sizes[round_])
-
-    def ledger(self) -> Ledger:
-        rates = np.array([self.plan.cohort_sizes]) / self.plan.clients
-        noise = np.array(self.plan.noise_multipliers)
-        return Ledger(events.PoissonSampled(), rates, np.ones(rates.shape, int), noise)
 
 
 class Fixed(Poisson):
@@ -90,15 +80,15 @@ class Fixed(Poisson):
 
     def ledger(self) -> Ledger:
         """Replacing a client moves the sum by up to twice the clip, which halves the multiplier."""
-        like, event = super().ledger(), events.SampledWithoutReplacement(self.plan.clients)
+        like, event = super().ledger(), SampledWithoutReplacement(self.plan.clients)
         return Ledger(event, like.rates, like.steps, like.noise / 2, is_replace_one=True)
 
 
-class Cyclic(Sampler):
+class Cyclic(Poisson):
     """The clients stand in a ring, and each round takes the next few."""
 
     wording = "cyclic"
-    has_fixed_order = True
+    is_secret = False
 
     def cohort(self, key: int, round_: int) -> np.ndarray:
         places = seeds.generator(key, seeds.Stream.COHORT).permutation(self.plan.clients)
@@ -111,13 +101,10 @@ class Cyclic(Sampler):
 
     def check(self) -> None:
         if self.plan.schedule != "flat" or len(set(self.plan.cohort_sizes)) > 1:
-            raise UsageError(
-                "The cyclic sampler, which correlated noise and an untrusted server need, is "
-                "accounted only for the flat schedule and a constant cohort."
-            )
+            raise UsageError("The cyclic sampler needs the flat schedule and a constant cohort.")
 
 
-class InSilos(Sampler):
+class InSilos(Poisson):
     """For DP-SGD: public cohorts of a fixed size, and Poisson batches within each client.
 
     At person level a batch is a sample of persons, with all their rows (Charles et al. 2024,
@@ -126,6 +113,7 @@ class InSilos(Sampler):
     """
 
     wording = "in_silos"
+    is_secret = False
 
     def cohort(self, key: int, round_: int) -> np.ndarray:
         """It is known before training, so that each client's steps are accounted exactly."""
@@ -153,28 +141,20 @@ class InSilos(Sampler):
         traits = np.column_stack([plan.sizes, levels, steps])
         _, kept, account_of = np.unique(traits, return_index=True, return_inverse=True, axis=0)
         joint = {tuple(sorted(account_of[list(each)].tolist())) for each in plan.overlaps or ()}
-        return Ledger(
-            event=events.PoissonSampled(),
-            rates=np.repeat((plan.batch_sizes / plan.sizes)[kept, None], plan.rounds, axis=1),
-            steps=steps[kept],
-            noise=np.array(plan.noise_multipliers),
-            account_of=account_of,
-            noise_factors=plan.factors[kept] if plan.per_client_noise else None,
-            joint=tuple(sorted(joint)),
-        )
+        rates = np.repeat((plan.batch_sizes / plan.sizes)[kept, None], plan.rounds, axis=1)
+        shared = (PoissonSampled(), rates, steps[kept], np.array(plan.noise_multipliers))
+        factors = plan.factors[kept] if plan.per_client_noise else None
+        return Ledger(*shared, account_of, factors, joint=tuple(sorted(joint)))
 
     def check(self) -> None:
         plan = self.plan
         if (plan.clients + len(plan.overlaps or ())) * plan.rounds > _MOST_LEDGER_ENTRIES:
             raise UsageError(f"clients times rounds may be {_MOST_LEDGER_ENTRIES:,} at most.")
         if plan.per_client_noise and plan.overlaps:
-            raise UsageError(
-                "per_client_noise does not cover a person who is with several clients, as one is "
-                f"with the clients numbered {plan.overlaps[0]}. Leave per_client_noise out."
-            )
+            raise UsageError("per_client_noise does not cover a person with several clients.")
 
 
-SAMPLERS: dict[str, type[Sampler]] = {"poisson": Poisson, "fixed": Fixed, "cyclic": Cyclic}
+SAMPLERS = {"poisson": Poisson, "fixed": Fixed, "cyclic": Cyclic}
 
 
 def poisson_sample(random: Generator, population: int, expected: int) -> np.ndarray:
@@ -196,15 +176,13 @@ def is_due(places: np.ndarray, clients: int, cohort: int, rounds: np.ndarray | i
     return (places - rounds * cohort) % clients < cohort
 
 
-def shuffled_batches(
-    rows: np.ndarray, steps: int, batch_size: int, random: Generator
-) -> Iterator[np.ndarray]:
+def shuffled_batches(rows: np.ndarray, steps: int, size: int, random: Generator) -> Iterator:
     """Batches of `rows`, shuffled anew in each epoch. An epoch's last batch may be short."""
     while steps > 0 and len(rows):
         order = random.permutation(rows)
-        for start in range(0, len(rows), batch_size)[:steps]:
+        for start in range(0, len(rows), size)[:steps]:
             steps -= 1
-            yield order[start : start + batch_size]
+            yield order[start : start + size]
 
 
 def _sample_of_size(random: Generator, population: int, size: int) -> np.ndarray:

@@ -2,9 +2,7 @@
 
 import math
 
-from tffdp.errors import UsageError, one_of, real_number
-
-LOW, HIGH = 1.0, 1.6
+from tffdp.errors import UsageError, one_of
 
 # u runs from 0 in the first round to 1 in the last, and k from 0 to 4 in five equal stages.
 SCHEDULES = {
@@ -29,15 +27,13 @@ def standard_spelling(text: str) -> str:
 
 
 def _parse(text: str) -> tuple[str, float, float]:
-    """`NAME` or `NAME:LOW,HIGH`."""
+    """`NAME:LOW,HIGH`, or `NAME` for the thesis's range."""
     typed, has_range, bounds = text.partition(":")
     name = one_of("schedule", typed, SCHEDULES)
-    if has_range and name == "flat":
-        raise UsageError("The flat schedule takes no range: set the noise itself instead.")
     try:
-        low, high = map(float, bounds.split(",")) if has_range else (LOW, HIGH)
+        low, high = map(float, bounds.split(",")) if has_range else (1.0, 1.6)
     except ValueError:
-        raise UsageError(f"Write a schedule's range as in {name}:1,1.6, not {text!r}.") from None
-    if real_number("A schedule's low end", low) > real_number("A schedule's high end", high):
-        raise UsageError(f"A schedule's low end comes first: write {name}:{high:g},{low:g}.")
+        low = high = math.nan
+    if not 0 < low <= high < math.inf or (has_range and name == "flat"):
+        raise UsageError(f"Bad range in schedule {text!r}. Write flat, or as in cosine:1,1.6.")
     return name, low, high

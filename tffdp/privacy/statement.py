@@ -1,23 +1,62 @@
-"""The privacy statement: what a run guarantees, and what it leaves out."""
+"""The privacy statement: what a run guarantees, and what it leaves out.
+
+Its sentences are in statement.toml, where they can be read in one place.
+"""
 
 import functools
 import math
 import re
+import tomllib
 from collections.abc import Sequence
-from typing import Any
+from importlib import metadata, resources
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tffdp.privacy import per_client
+from tffdp.privacy import per_client, samplers
 from tffdp.privacy.display import conditional_note, format_epsilon, span
-from tffdp.privacy.plan import Plan
-from tffdp.privacy.wording import WORDING, describe
+from tffdp.privacy.mechanism import Mechanism
 
-_TEXT = WORDING["statement"]
+if TYPE_CHECKING:
+    from tffdp.privacy.plan import Plan
+
+_WORDING = tomllib.loads((resources.files(__package__) / "statement.toml").read_text("utf-8"))
+_TEXT, _VERSION = _WORDING["statement"], metadata.version("dp-accounting")
+
+
+def describe(plan: "Plan", rounds: int) -> dict[str, Any]:
+    """The figures of a plan's first rounds, and the sentences that its parts say of them."""
+    mechanism, noise = Mechanism(plan), plan.noise_multipliers[:rounds]
+    words: dict[str, Any] = dict(vars(mechanism), rounds=rounds, version=_VERSION, not_covered=[])
+    words |= {
+        "method": plan.accountant.upper(),
+        "multipliers": span(np.outer([min(noise), max(noise)], plan.noise_factors or 1)),
+        "clips": span(plan.clip),
+        "cohort": f"{span(plan.cohort_sizes[:rounds])} of {plan.clients:,} clients",
+        "turns": samplers.most_turns(plan, rounds),
+        "separation": plan.clients // plan.cohort_sizes[0],
+        "batches": plan.batch_size and span(plan.batch_sizes),
+        "steps": plan.local_steps and span(plan.local_steps),
+        "most_shared": max(map(len, plan.overlaps or [()])),
+    }
+    sections = ["any", plan.unit, mechanism.sampler.wording, mechanism.noise.wording]
+    sections += [name for name in ("overlaps", "per_client_noise") if getattr(plan, name)]
+    for section in [*sections, "grouping"] if mechanism.clipper.grouping else sections:
+        sentences = dict(_WORDING[section])
+        words["not_covered"] += [each.format(**words) for each in sentences.pop("not_covered", ())]
+        words |= {name: sentence.format(**words) for name, sentence in sentences.items()}
+    return words
+
+
+def summary(plan: "Plan", reasons: Sequence[str]) -> str:
+    """What printing a plan shows. `reasons` are those for which its ε is conditional."""
+    words, epsilon = describe(plan, plan.rounds), plan.epsilon()
+    note = f"\n{'note':<17}{conditional_note(reasons)}" if reasons and epsilon < math.inf else ""
+    return _TEXT["summary"].format(**words, epsilon=format_epsilon(epsilon)) + note
 
 
 def statement(
-    plan: Plan,
+    plan: "Plan",
     *,
     completed: int,
     charged: int,
@@ -58,7 +97,7 @@ def conditional_paragraph(conditions: Sequence[str]) -> str:
     return _TEXT["conditional"].format(note=conditional_note(conditions))
 
 
-def delta_warning(plan: Plan) -> str | None:
+def delta_warning(plan: "Plan") -> str | None:
     """Says so if δ is not well below one over the number of protected units."""
     units = int(plan.sizes.sum()) if plan.is_dp_sgd else plan.clients
     if not plan.noise_multiplier or plan.delta * units <= 0.1:
@@ -67,7 +106,7 @@ def delta_warning(plan: Plan) -> str | None:
 
 
 @functools.lru_cache(maxsize=16)  # the statement is written again at every checkpoint
-def _table_of_clients(plan: Plan, rounds: int) -> str:
+def _table_of_clients(plan: "Plan", rounds: int) -> str:
     noise, epsilons = np.array(plan.noise_multipliers[:rounds]), per_client.epsilons(plan, rounds)
     lines = [_TEXT["table_of_clients"].format(units=f"{plan.unit.title()}s")]
     rows = zip(per_client.client_names(plan), plan.sizes, plan.factors, epsilons, strict=True)

@@ -1,11 +1,39 @@
-"""What a plan releases, as plain numbers. The accountants derive ε and δ from it."""
+"""What a plan releases, as plain numbers. The accountants derive ε and δ from it.
+
+One step is an event, as in dp_accounting. An accountant refuses one that it has no formula for.
+"""
 
 import dataclasses
 import functools
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tffdp.privacy.accounting.events import Event, Gaussian
+
+class Gaussian(NamedTuple):
+    """Gaussian noise with no sampling.
+
+    Such steps add up to one Gaussian mechanism, whose squared sensitivity is their number. So that
+    number need not be whole.
+    """
+
+
+class PoissonSampled(NamedTuple):
+    """Gaussian noise on a sample that each unit joins independently, at the ledger's rate."""
+
+
+class SampledWithoutReplacement(NamedTuple):
+    """Gaussian noise on a sample of a fixed size: the ledger's rate times the population."""
+
+    population: int
+
+
+class Skellam(NamedTuple):
+    """Skellam noise on a sum of integer vectors, with no sampling."""
+
+    l2: float  # the sensitivities, Δ₂ and Δ₁
+    l1: float
+    variance: float  # μ
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -18,20 +46,20 @@ class Ledger:
     Attributes:
         rates: The probability of being sampled in one step, by account and round.
         noise: The standard deviation over the sensitivity, by round.
-        is_replace_one: Whether the sensitivity is that of replacing a unit, not of zeroing it.
         account_of: Under DP-SGD, each client's account.
         noise_factors: On `noise`, by account, if each has its own.
         joint: Accounts that one unit is charged for together, as a person with several clients is.
+        is_replace_one: Whether the sensitivity is that of replacing a unit, not of zeroing it.
     """
 
-    event: Event
+    event: Gaussian | PoissonSampled | SampledWithoutReplacement | Skellam
     rates: np.ndarray
     steps: np.ndarray
     noise: np.ndarray
-    is_replace_one: bool = False
-    account_of: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(1, int))
+    account_of: Any = None
     noise_factors: np.ndarray | None = None
     joint: tuple[tuple[int, ...], ...] = ()
+    is_replace_one: bool = False
 
     @classmethod
     def of_one_gaussian(cls, squared_sensitivities: np.ndarray, noise: np.ndarray) -> "Ledger":
@@ -58,9 +86,8 @@ class Ledger:
 
     def by_noise(self) -> list["Ledger"]:
         """Parts within which all accounts have the same noise. The worst gives the guarantee."""
-        if self.noise_factors is None:
-            return [self]
-        return [self.of_account(account) for account in range(len(self.steps))]
+        accounts = range(len(self.steps))
+        return [self] if self.noise_factors is None else list(map(self.of_account, accounts))
 
     @property
     def charges(self) -> list[tuple[int, ...]]:

@@ -9,17 +9,15 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
+from typing import Any
 
-import dp_accounting
 import numpy as np
-from dp_accounting import NeighboringRelation as _Relation
+from dp_accounting import NeighboringRelation, get_epsilon_gaussian
 from dp_accounting.pld import privacy_loss_distribution as library
-from dp_accounting.pld.privacy_loss_distribution import PrivacyLossDistribution as Distribution
 from dp_accounting.pld.privacy_loss_mechanism import GaussianPrivacyLoss
 
 from tffdp.errors import UsageError
-from tffdp.privacy.accounting import events
-from tffdp.privacy.accounting.ledger import Ledger
+from tffdp.privacy.accounting.ledger import Gaussian, Ledger, PoissonSampled
 
 _MOST_LEVELS = 48
 _MOST_ACCOUNTS = 100
@@ -31,15 +29,15 @@ _FINEST_GRID = 1e-4  # the library's default
 
 def epsilons(ledger: Ledger, delta: float, *, last_only: bool = False) -> np.ndarray:
     """ε after each round."""
-    if isinstance(ledger.event, events.Gaussian):
+    if isinstance(ledger.event, Gaussian):
         noise = _noise_so_far(ledger)[-1 if last_only else 0 :]
-        return np.array([dp_accounting.get_epsilon_gaussian(z, delta) for z in noise], float)
+        return np.array([get_epsilon_gaussian(z, delta) for z in noise], float)
     return _worst_account(ledger, lambda loss: loss.get_epsilon_for_delta(delta), last_only)
 
 
 def deltas(ledger: Ledger, epsilon: float) -> np.ndarray:
     """δ after each round."""
-    if isinstance(ledger.event, events.Gaussian):
+    if isinstance(ledger.event, Gaussian):
         losses = map(GaussianPrivacyLoss, _noise_so_far(ledger))
         return np.array([loss.get_delta_for_epsilon(epsilon) for loss in losses])
     return _worst_account(ledger, lambda loss: loss.get_delta_for_epsilon(epsilon), False)
@@ -50,16 +48,13 @@ def replace_one_epsilon(ledger: Ledger, delta: float) -> float | None:
 
     None if too many clients' accounts would have to be followed.
     """
-    if isinstance(ledger.event, events.Gaussian):  # the sensitivity doubles
-        return dp_accounting.get_epsilon_gaussian(_noise_so_far(ledger)[-1] / 2, delta)
+    if isinstance(ledger.event, Gaussian):  # the sensitivity doubles
+        return get_epsilon_gaussian(_noise_so_far(ledger)[-1] / 2, delta)
     parts = [_without_dominated_accounts(part) for part in ledger.by_noise()]
     if sum(len(part.charges) for part in parts) > _MOST_ACCOUNTS_FOR_REPLACE_ONE:
         return None
-
-    def read(loss: Distribution) -> float:
-        return loss.get_epsilon_for_delta(delta)
-
-    return max(float(_worst_account(part, read, True, _Relation.REPLACE_ONE)[0]) for part in parts)
+    read = functools.partial(library.PrivacyLossDistribution.get_epsilon_for_delta, delta=delta)
+    return max(float(_worst_account(part, read, True, replace=True)[0]) for part in parts)
 
 
 def _without_dominated_accounts(ledger: Ledger) -> Ledger:
@@ -81,19 +76,12 @@ def _noise_so_far(ledger: Ledger) -> np.ndarray:
     return np.cumsum(ledger.steps[0] / ledger.noise**2) ** -0.5
 
 
-def _worst_account(
-    ledger: Ledger,
-    read: Callable[[Distribution], float],
-    last_only: bool,
-    relation: _Relation = _Relation.ADD_OR_REMOVE_ONE,  # the same losses as zeroing a unit
-) -> np.ndarray:
-    if not isinstance(ledger.event, events.PoissonSampled):
-        events.refuse(ledger.event, "pld")
+def _worst_account(ledger: Ledger, read: Callable, last_only: bool, replace: bool = False) -> Any:
+    """`read` takes a distribution of losses to ε or δ."""
+    if not isinstance(ledger.event, PoissonSampled):
+        raise UsageError(f"The pld accountant does not cover the event {ledger.event!r}.")
     if len(ledger.charges) > _MOST_ACCOUNTS:
-        raise UsageError(
-            f"The pld accountant follows at most {_MOST_ACCOUNTS} clients that differ in size or "
-            f"rounds, or sets that share a person, not {len(ledger.charges):,}. Use accountant rdp."
-        )
+        raise UsageError(f"pld follows at most {_MOST_ACCOUNTS} clients that differ. Use rdp.")
     ledger = ledger.rounded_down(_MOST_LEVELS)
     rates, noise, index = ledger.mechanisms
     rounds = len(ledger.noise)
@@ -101,11 +89,11 @@ def _worst_account(
     grid = _grid_width(ledger, is_coarse=is_long_curve or len(rates) > 10)
 
     @functools.lru_cache(maxsize=2 * _MOST_LEVELS)
-    def repeated(mechanism: int, times: int) -> Distribution:
+    def repeated(mechanism: int, times: int) -> library.PrivacyLossDistribution:
         rate, z = float(rates[mechanism]), float(noise[mechanism])
         if rate == 1 or times == 1:  # Gaussians compose to a Gaussian
-            return _one_step(rate, z / math.sqrt(times), grid, relation)
-        return _one_step(rate, z, grid, relation).self_compose(times)
+            return _one_step(rate, z / math.sqrt(times), grid, replace)
+        return _one_step(rate, z, grid, replace).self_compose(times)
 
     ends = [rounds] if last_only else _computed_rounds(rounds)
     worst = np.zeros(len(ends))
@@ -122,7 +110,9 @@ def _worst_account(
 
 
 @functools.lru_cache(maxsize=2 * _MOST_LEVELS)  # a plan's last ε and its curve need the same ones
-def _one_step(rate: float, noise: float, grid: float, relation: _Relation) -> Distribution:
+def _one_step(rate: float, noise: float, grid: float, replace: bool) -> Any:
+    # Zeroing a unit has the same losses as removing it.
+    relation = NeighboringRelation["REPLACE_ONE" if replace else "ADD_OR_REMOVE_ONE"]
     return library.from_gaussian_mechanism(
         noise, sampling_prob=rate, value_discretization_interval=grid, neighboring_relation=relation
     )

@@ -11,9 +11,11 @@ from collections.abc import Callable
 
 import dp_accounting
 import numpy as np
+from dp_accounting import NeighboringRelation as _Relation
 from scipy import special
 
-from tffdp.privacy.accounting import events
+from tffdp.errors import UsageError
+from tffdp.privacy.accounting import ledger as events
 from tffdp.privacy.accounting.ledger import Ledger
 
 _WHOLE_ORDERS = (*range(2, 129), *(round(128 * 2 ** (k / 4)) for k in range(1, 21)))
@@ -32,14 +34,13 @@ logging.getLogger("absl").addFilter(lambda record: "log_a_frac" not in str(recor
 
 def epsilons(ledger: Ledger, delta: float, *, last_only: bool = False) -> np.ndarray:
     """ε after each round."""
-    if len(np.unique(ledger.noise)) <= _MOST_EXACT_LEVELS:
+    has_many_orders = last_only and len(ledger.charges) > 1  # each charge may have its own best
+    if has_many_orders or len(np.unique(ledger.noise)) <= _MOST_EXACT_LEVELS:
         return _epsilons_and_orders(ledger, delta, last_only)[0]
     # A long, smooth schedule: fewer levels bound its curve, and find the order for its last round.
     bounds, orders = _epsilons_and_orders(ledger.rounded_down(_COARSE_LEVELS), delta, last_only)
     if not last_only:
         return bounds
-    if len(ledger.charges) > 1:  # each may have its own best order
-        return _epsilons_and_orders(ledger, delta, last_only)[0]
     order = float(orders[0])
     return np.maximum(divergences(ledger, order)[:, -1] + conversion_cost(order, delta), 0)
 
@@ -116,25 +117,20 @@ def _of_one_step(ledger: Ledger, order: float) -> np.ndarray:
             return np.full(len(rates), skellam(order, sums))
         case events.PoissonSampled() if some.sum() > _MOST_LIBRARY_CALLS:
             sampled[some] = poisson_gaussian(order, rates[some], noise[some])
-        case events.PoissonSampled():
-            sampled[some] = [_from_library(order, rate, z, None) for rate, z in pairs]
-        case events.SampledWithoutReplacement(population):
-            sampled[some] = [_from_library(order, rate, z, population) for rate, z in pairs]
+        case events.PoissonSampled() | events.SampledWithoutReplacement() as sampling:
+            sampled[some] = [_from_library(order, rate, z, sampling) for rate, z in pairs]
         case unknown:
-            events.refuse(unknown, "rdp")
+            raise UsageError(f"The rdp accountant does not cover the event {unknown!r}.")
     # Sampling never hurts, so the unsampled value caps a loose bound and replaces a NaN.
     return np.maximum(np.fmin(sampled, unsampled), 0)
 
 
-def _from_library(order: float, rate: float, noise: float, population: int | None) -> float:
-    gaussian = dp_accounting.GaussianDpEvent(noise)
-    if population:
-        relation = dp_accounting.NeighboringRelation.REPLACE_ONE
-        size = round(rate * population)
-        event = dp_accounting.SampledWithoutReplacementDpEvent(population, size, gaussian)
-    else:
-        relation = dp_accounting.NeighboringRelation.ADD_OR_REMOVE_ONE
-        event = dp_accounting.PoissonSampledDpEvent(rate, gaussian)
+def _from_library(order: float, rate: float, noise: float, sampling: object) -> float:
+    gaussian, relation = dp_accounting.GaussianDpEvent(noise), _Relation.ADD_OR_REMOVE_ONE
+    event = dp_accounting.PoissonSampledDpEvent(rate, gaussian)
+    if isinstance(sampling, events.SampledWithoutReplacement):
+        size, relation = round(rate * sampling.population), _Relation.REPLACE_ONE
+        event = dp_accounting.SampledWithoutReplacementDpEvent(sampling.population, size, gaussian)
     return dp_accounting.rdp.RdpAccountant([order], relation).compose(event).rdp[0]
 
 
@@ -158,13 +154,12 @@ def poisson_gaussian(order: float, rates: np.ndarray, noise: np.ndarray) -> np.n
             above = _log_term(order, order - k, q, z) + special.log_ndtr((order - k - split) / z)
             block = np.logaddexp(below, above)
         block -= special.gammaln(k + 1) + special.gammaln(order - k + 1) - math.lgamma(order + 1)
-        log_moment[unfinished] = np.logaddexp(
-            log_moment[unfinished], special.logsumexp(block, axis=1)
-        )
+        block_sum = special.logsumexp(block, axis=1)
+        log_moment[unfinished] = np.logaddexp(log_moment[unfinished], block_sum)
         if not is_whole:
             unfinished = unfinished[block[:, -1] > log_moment[unfinished] - 30]
-            if not len(unfinished):
-                break
+        if not len(unfinished):
+            break
     return log_moment / (order - 1)
 
 

@@ -8,14 +8,12 @@ the end is not refunded.
 
 import dataclasses
 import math
-from collections.abc import Sequence
 
 import numpy as np
 from scipy import optimize
 
 from tffdp.errors import UsageError
-from tffdp.privacy.accounting import rdp
-from tffdp.privacy.accounting.search import LEAST_NOISE, MOST_NOISE
+from tffdp.privacy.accounting import rdp, search
 from tffdp.privacy.plan import Plan
 
 _ROUNDING = 1e-12  # so that the plan's own noise fits the plan's own budget
@@ -43,7 +41,7 @@ class RenyiFilter:
     def admit(self, noise: float) -> bool:
         """Charges the next round at this noise multiplier, unless that would pass the budget."""
         done = len(self._costs)
-        cost = self._cost(done, [noise]) if noise >= LEAST_NOISE else math.inf
+        cost = self._cost(done, [noise]) if noise >= search.LEAST_NOISE else math.inf
         if not math.fsum([*self._costs, cost]) <= self._budget + _ROUNDING:
             return False
         self._costs.append(cost)
@@ -57,12 +55,12 @@ class RenyiFilter:
             cost = self._cost(done, [math.exp(log_noise)] * (self._rounds - done))
             return math.log(max(cost, 1e-300) / max(left, 1e-300))
 
-        low, high = math.log(LEAST_NOISE), math.log(MOST_NOISE / 2)
+        low, high = math.log(search.LEAST_NOISE), math.log(search.MOST_NOISE / 2)
         if excess(low) <= 0 or excess(high) >= 0:
-            return 2 * LEAST_NOISE if excess(low) <= 0 else MOST_NOISE / 2
+            return 2 * search.LEAST_NOISE if excess(low) <= 0 else search.MOST_NOISE / 2
         return math.exp(optimize.brentq(excess, low, high, xtol=1e-6) + 2e-6)
 
-    def _cost(self, first: int, noise: Sequence[float]) -> float:
+    def _cost(self, first: int, noise: list[float]) -> float:
         ledger = self._ledger.part(slice(first, first + len(noise)))
         ledger = dataclasses.replace(ledger, noise=self._scale * np.array(noise))
         return float(rdp.divergences(ledger, self.order)[0, -1])

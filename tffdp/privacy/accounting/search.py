@@ -10,7 +10,6 @@ from tffdp.errors import UsageError
 
 MOST_NOISE = 1e6
 LEAST_NOISE = 1e-2  # anything less is charged as no noise at all
-_SIGNIFICANT_DIGITS = 5
 
 
 class OutOfReach(UsageError):
@@ -30,8 +29,8 @@ def least_noise(epsilon_at: Callable[[float], float], budget: float, lowest_fact
     while excess(high) > 0:
         if math.exp(high + step) >= MOST_NOISE / 2:
             raise OutOfReach(
-                f"No noise meets ε = {budget:g}: the least that the accountant can show here is "
-                f"{round_up(epsilon_at(math.exp(high)), 2):g}."
+                f"No noise meets ε = {budget:g}. Try fewer rounds or, under distributed trust, "
+                f"more bits. Here the least ε is {round_up(epsilon_at(math.exp(high)), 2):g}."
             )
         low, high = high, high + step
     while excess(low) <= 0:
@@ -44,6 +43,7 @@ def least_noise(epsilon_at: Callable[[float], float], budget: float, lowest_fact
     return noise
 
 
-def round_up(value: float, digits: int = _SIGNIFICANT_DIGITS) -> float:
+def round_up(value: float, digits: int = 5) -> float:
+    """To so many significant digits."""
     decimals = digits - 1 - math.floor(math.log10(value))
     return round(math.ceil(value * 10**decimals) / 10**decimals, decimals)

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class Contribution(NamedTuple):
     votes: float = 0.0  # for adaptive clipping
     survivors: int = 0  # how many they are
 
-    def plus(self, other: Self) -> "Contribution":
+    def plus(self, other: "Contribution") -> "Contribution":
         """It adds in place, to this one's array."""
         return Contribution(*map(operator.iadd, self, other))
 
@@ -71,7 +71,7 @@ class Noise:
     uses. It overrides `ledger` unless it adds independent Gaussian noise of the plan's multiplier.
     """
 
-    wording: str  # its section of wording.toml
+    wording: str  # its section of statement.toml
     only_sampler: str | None = None  # if its ledger covers no other
     default_clip: float | str = INITIAL_CLIP
     is_at_server = False  # only then can the clip adapt, or the noise react
@@ -81,7 +81,7 @@ class Noise:
     counts_weights = False  # ε depends on the plan's `dimension`
     allows_pld = True
     most_rounds: float = math.inf
-    recurrence: draws.Recurrence | None = None
+    recurrence: Any = None  # a draws.Recurrence, if it is correlated
     grid: Any = None  # of a secure sum: see distributed.py
 
     def __init__(self, plan: "Plan", clipper: Clipper) -> None:
@@ -91,14 +91,16 @@ class Noise:
 
     def step(self, round_: int, client: int) -> Step | None:
         """None if a client trains as it would without privacy."""
-        return None
 
     def encode(self, updates: np.ndarray, clip: float, senders: Senders) -> Sum:
         """What these clients send for their updates, added up."""
         return self.clipper.clipped_sum(updates, clip)
 
-    def draw(self, key: int, round_: int, factor: float) -> Any:
-        """The random numbers that `decode` needs, with any noise among them times `factor`."""
+    def draw(self, key: int, round_: int, factor: float = 1.0) -> Any:
+        """The random numbers that `decode` needs, with any noise among them times `factor`.
+
+        They do not depend on the clients, so they can be drawn while those train.
+        """
 
     def decode(self, summed: Contribution, drawn: Any, state: PrivacyState, round_: int) -> Release:
         """The divisor never depends on who came."""

@@ -15,8 +15,7 @@ from scipy import linalg
 
 from tffdp import seeds
 from tffdp.errors import UsageError
-from tffdp.privacy.accounting.events import Skellam
-from tffdp.privacy.accounting.ledger import Ledger
+from tffdp.privacy.accounting.ledger import Ledger, Skellam
 from tffdp.privacy.clipping import norms_of
 from tffdp.privacy.noise import draws
 from tffdp.privacy.noise.base import Contribution, Noise, PrivacyState, Release, Senders, Sum
@@ -59,8 +58,7 @@ class Grid:
 
     def rounded(self, update: np.ndarray, clip: float, random: np.random.Generator) -> np.ndarray:
         """Rotates, and scales to `scaled_clip` at most. Then rounds at random, to within Δ₂."""
-        x = hadamard(np.concatenate([update, np.zeros(self.dimension - len(update), np.float32)]))
-        x = x.astype(float)
+        x = hadamard(np.pad(update, (0, self.dimension - len(update)))).astype(float)
         x *= self.scaled_clip / max(math.sqrt(x @ x), clip)
         while True:  # a try succeeds with probability 1 − β at least
             rounded = np.floor(x + random.random(self.dimension))
@@ -93,7 +91,7 @@ class Distributed(Noise):
                 total += draws.skellam(grid.share_variance, grid.dimension, random)
         return total & (2**grid.bits - 1), norms
 
-    def draw(self, key: int, round_: int, factor: float) -> np.ndarray:
+    def draw(self, key: int, round_: int, factor: float = 1.0) -> np.ndarray:
         """The server draws no noise. These are the rotation's signs, which are no secret."""
         return _signs(key, round_, self.clipper.size)
 

@@ -40,13 +40,10 @@ class Recurrence(NamedTuple):
         return self.into_kept.shape[1]
 
 
-def for_round(
-    key: int, stream: seeds.Stream, round_: int, size: int, client: int = 0
-) -> np.ndarray:
+def for_round(key: int, use: seeds.Stream, round_: int, size: int, client: int = 0) -> np.ndarray:
     """float64 draws by the inverse CDF, with tails out to 8.2. TFF's worker gets the same ones."""
-    seed = seeds.tensorflow_seed(key, stream, round_) ^ np.array([0, client], np.int64)
-    bits = _random_bits(seed, size) % 2**52
-    return special.ndtri((bits + 0.5) / 2**52)
+    seed = seeds.tensorflow_seed(key, use, round_) ^ np.array([0, client], np.int64)
+    return special.ndtri((_random_bits(seed, size) % 2**52 + 0.5) / 2**52)
 
 
 def _random_bits(seed: np.ndarray, size: int) -> np.ndarray:
@@ -78,25 +75,22 @@ def correlate(
     fresh: np.ndarray, memory: np.ndarray | None, recurrence: Recurrence, round_: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The round's noise, and the next memory, which is as secret as the key."""
-    if memory is None:
-        memory = np.zeros((recurrence.slots, len(fresh)), np.float32)
+    shape = (recurrence.slots, len(fresh))
+    memory = np.zeros(shape, np.float32) if memory is None else memory.copy()
     gain, into_kept, share, into_noise, slot = (table[round_] for table in recurrence)
     past = np.array([into_kept, into_noise], np.float32) @ memory
     kept = gain * fresh + past[0]
-    memory = memory.copy()
     memory[slot] = kept
     return share * kept + past[1], memory
 
 
-def add_to_gradient(
-    gradient: np.ndarray, standard_deviation: float, random: np.random.Generator
-) -> None:
+def add_to_gradient(gradient: np.ndarray, deviation: float, random: np.random.Generator) -> None:
     """For DP-SGD's many steps: the Box-Muller transform, with tails out to 9.4.
 
     It is exact but for rounding and, having no branches, nearly twice as fast as NumPy's sampler.
     """
     bits = random.bit_generator.random_raw
-    scale = np.nextafter(np.float32(standard_deviation), np.float32(np.inf))
+    scale = np.nextafter(np.float32(deviation), np.float32(np.inf))
     for start in range(0, len(gradient), 2 * _PAIRS_AT_ONCE):
         part = gradient[start : start + 2 * _PAIRS_AT_ONCE]
         pairs = (len(part) + 1) // 2

@@ -1,50 +1,198 @@
-"""The other studies run, at their quick scale, in test_notebooks.py."""
-
 import contextlib
+import math
 import re
+import shutil
 import sqlite3
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 import tffdp
 from tffdp.cli import main
+from tffdp.data.named import downloads
 from tffdp.privacy.display import format_epsilon
-from tffdp.tools.studies import client_level, cross_silo, report, running, scaffold, schedules
-from tffdp.tools.studies.baselines import low_pass
-from tffdp.tools.studies.scaffold import paper_bound
-from tffdp.tools.studies.schedules import PUBLISHED
+from tffdp.tools.studies import cases, derived
+from tffdp.tools.studies.measures import paper_bound
+from tffdp.tools.sweeps import cells, grid
+
+REFERENCE = Path(__file__).parents[1] / "runs" / "reference"
 
 
-def unpadded(markdown):
-    return re.sub(" +", " ", markdown)
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    def refuse(*_):
+        raise OSError("the tests download nothing")
+
+    monkeypatch.setattr(downloads, "_download", refuse)
+    monkeypatch.setattr(downloads, "RETRIES", 0)
+
+
+@pytest.fixture
+def study(tmp_path):
+    """Runs a study at its quick scale. Gives the report, without padding or marks, and the runs."""
+
+    def run(name):
+        report = tffdp.reproduce(name, data="digits", scale="quick", out=tmp_path)
+        assert report == (tmp_path / "report.md").read_text("utf-8") and str(tmp_path) not in report
+        assert "**digits stands in for" in report
+        plots = re.findall(r"^!\[.*\]\((.+)\)$", report, re.MULTILINE)
+        assert plots and all((tmp_path / plot).is_file() for plot in plots)
+        folders = [file.parent for file in tmp_path.rglob("run.json")]
+        runs = {each.relative_to(tmp_path).as_posix(): tffdp.load_run(each) for each in folders}
+        assert ("ε is conditional" in report) == any(each.conditions for each in runs.values())
+        return re.sub(" +", " ", report).replace(r"\* |", " |"), runs
+
+    return run
+
+
+def request(name, folder, scale, data=None):
+    """The arguments of one of a study's sweeps."""
+    sweeps, _ = cases.read(name, {"scale": scale, "engine": "fast"}, data)
+    return derived.request(next(each for each in sweeps if each[0]["folder"] == folder), {})[1]
+
+
+@pytest.mark.slow
+def test_schedules(study, tmp_path):
+    report, runs = study("schedules")
+    for schedule, rounds in {"flat": 13, "step5_low_to_high": 8, "step5_high_to_low": 14}.items():
+        run = runs[f"published/{schedule}"]
+        assert (run.plan.schedule, run.plan.noise_multiplier) == (schedule, 0.95)
+        assert (run.plan.rounds, run.record["recipe"], run.record["seed"]) == (15, "thesis", 0)
+        assert f"| {schedule} | {rounds} | {format_epsilon(run.epsilon, 3)} |" in report
+    assert f"| {runs['published/flat'].test_acc:.4f} | 0.8126 |" in report
+    equal = [runs[f"equal-epsilon/{schedule}/seed0"] for schedule in tffdp.SCHEDULES]
+    assert [run.epsilon for run in equal] == pytest.approx([2.99] * 6, abs=0.01)
+    assert len({run.plan.cohort for run in equal}) == 1
 
 
 @pytest.mark.exhaustive
-def test_the_schedules_study(tmp_path, capsys):
-    arguments = ["reproduce", "schedules", "--data", "digits", "--scale", "quick"]
-    arguments += ["--out", str(tmp_path)]
-    assert main(arguments) == 0
-    top = {path.name for path in tmp_path.iterdir()}
-    assert top == {"published", "equal-epsilon", "plots", "report.md"}
-    assert {path.name for path in (tmp_path / "published").iterdir()} == set(PUBLISHED)
-    assert {path.name for path in (tmp_path / "equal-epsilon").iterdir()} == set(tffdp.SCHEDULES)
+def test_client_level(study, tmp_path):
+    report, runs = study("client-level")
+    for clients, delta in [(100, 1e-3), (1000, 1e-5), (10_000, 1e-6)]:
+        for case in ("as-published", "tuned", "recipe-best"):
+            run = runs[f"k{clients}/{case}/seed0"]
+            assert (run.plan.clients, run.plan.delta) == (clients, delta)
+            assert f"| 8.000 | {delta:g} | {run.test_acc:.4f} | {run.plan.rounds} |" in report
+    constant, growing = (runs[f"cohorts/{name}/seed0"].plan for name in ("constant", "growing"))
+    assert sum(growing.cohort_sizes) == sum(constant.cohort_sizes) == 550
+    assert (growing.noise_multipliers[-1] / growing.noise_multipliers[0]) ** 2 == pytest.approx(3)
+    assert runs["alone/client0"].test_acc < 0.4 < runs["k100/recipe-best/seed0"].test_acc
 
-    text = (tmp_path / "report.md").read_text(encoding="utf-8")
-    assert "these are not EMNIST results" in text and str(tmp_path) not in text
-    assert text in capsys.readouterr().out
-    for schedule, (rounds, *_) in PUBLISHED.items():
-        run = tffdp.load_run(tmp_path / "published" / schedule)
-        assert (run.plan.schedule, run.plan.noise_multiplier) == (schedule, 0.95)
-        assert (run.plan.rounds, run.record["rounds"], run.record["seed"]) == (15, rounds // 10, 0)
-        assert f"| {schedule} | {rounds // 10} | {format_epsilon(run.epsilon, 3)} |" in unpadded(
-            text
-        )
+    shutil.rmtree(tmp_path / "cohorts" / "growing")
+    written = {file: file.stat().st_mtime_ns for file in tmp_path.rglob("run.json")}
+    assert study("client-level")[0] == report
+    assert {file: file.stat().st_mtime_ns for file in written} == written
+
+
+@pytest.mark.exhaustive
+def test_scaffold(study, tmp_path):
+    report, runs = study("scaffold")
+    problem = "synthetic/synthetic-5-5"
+    tuning = pd.read_csv(tmp_path / problem / "tuning" / "runs.csv")
+    simulated = pd.read_csv(tmp_path / problem / "runs" / "runs.csv").set_index("algorithm")
+    optimum = runs[f"{problem}/optimum/base"].metrics.nonprivate_full_train_loss.iloc[-1]
+    for algorithm, folds in tuning.groupby("algorithm"):
+        row, losses = simulated.loc[algorithm], folds.groupby("client_lr").val_loss.mean()
+        assert row.client_lr == losses.idxmin() and 0 < losses.argmin() < len(losses) - 1
+        plan = runs[f"{problem}/runs/{row.folder}"].plan
+        assert (plan.clients, plan.cohort, plan.batch_size) == (100, 20, 800)
+        assert plan.noise_multiplier == pytest.approx(120 / math.sqrt(50), abs=1e-3)
+        bound = format_epsilon(paper_bound(100, 4000, plan.noise_multiplier, 60, 1), 2)
+        gap = math.log10(row.nonprivate_full_train_loss - optimum)
+        assert f"| {bound} | {row.test_acc:.4f} | {gap:.4f} |" in report
+
+
+@pytest.mark.exhaustive
+def test_cross_silo(study):
+    report, runs = study("cross-silo")
+    for part in ("images", "breast-cancer"):
+        assert [runs[f"{part}/clients={n}/seed0"].plan.clients for n in (1, 5, 10)] == [1, 5, 10]
+        for label in (10, 100):
+            even = runs[f"{part}/even-split-of-{label}/seed0"]
+            whole = runs[f"{part}/whole-run-at-{label}/seed0"]
+            assert even.plan.epsilon(1) == pytest.approx(label / 3, rel=0.01)
+            assert even.epsilon < 0.9 * label < whole.epsilon <= label
+    assert f"| {runs['images/even-split-of-10/seed0'].test_acc:.4f} | 0.7534 |" in report
+
+
+@pytest.mark.slow
+def test_baselines(study, tmp_path):
+    report, runs = study("baselines")
+    assert f"| 8.760 | {runs['iid/private/seed0'].test_acc:.4f} | 0.9543 |" in report
+    assert runs["iid/recipe-best/seed0"].record["recipe"] == "best"
+    folds = pd.read_csv(tmp_path / "folds" / "runs.csv").val_acc
+    assert f"{folds.mean():.4f} ± {folds.std():.4f}" in report
+
+
+@pytest.mark.exhaustive
+def test_spending(study, tmp_path):
+    report, runs = study("spending")
+    listed = pd.read_csv(tmp_path / "runs" / "runs.csv")
+    assert listed.epsilon_spent.between(2.999, 3).all()
+    tree, flat = (listed[listed.case.str.contains(f" 3 {way} at")] for way in ("tree", "flat"))
+    trials = [r for r in runs.values() if r.plan.mechanism == "tree" and not r.record["seed"]]
+    tried = {run.record["server_lr"]: run.metrics.val_acc.iloc[-1] for run in trials}
+    rate = tree.server_lr.iloc[0]
+    assert tried[rate] == max(tried.values()) and {rate / 2, rate * 2} <= tried.keys()
+    low, high = stats.ttest_rel(100 * tree.test_acc, 100 * flat.test_acc).confidence_interval()
+    assert f"{low:+.2f} to {high:+.2f}" in report
+    again, same = study("spending")
+    assert again == report and same.keys() == runs.keys()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "folder"),
+    [
+        ("client-level", "cohorts"),
+        ("client-level", "k1000"),
+        ("cross-silo", "images"),
+        ("baselines", "iid"),
+        ("scaffold", "synthetic/synthetic-0-0/runs"),
+    ],
+)
+def test_the_reference_runs_are_those_of_the_main_scale(name, folder, real_data, tmp_path):
+    out = shutil.copytree(REFERENCE / name / folder, tmp_path / "out")
+    every, _ = grid.expand(request(name, folder, "main"), out)
+    assert not cells.check(every, out, overwrite=False, resume=True)
+    assert {cell.path for cell in every} == {file.parent for file in out.rglob("run.json")}
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "cause"),
+    [
+        ("scafold", {}, "Did you mean 'scaffold'"),
+        ("baselines", {"scale": "huge"}, "Unknown scale"),
+        ("client-level", {"engine": "slow"}, "Unknown engine"),
+        ("baselines", {"data": "breast-cancer"}, "is for images"),
+        *[(name, {"engine": "tff"}, "tff") for name in ("scaffold", "cross-silo", "baselines")],
+    ],
+)
+def test_a_mistake_is_refused_before_any_work(name, options, cause, tmp_path):
+    with pytest.raises(tffdp.UsageError, match=cause):
+        tffdp.reproduce(name, out=tmp_path, **{"data": "digits", "scale": "quick"} | options)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["report.md", "equal-epsilon/runs.csv", "plots/published/3d.png"])
+def test_a_file_of_the_users_stops_a_study_before_any_run(name, tmp_path):
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(tffdp.UsageError, match=name):
+        tffdp.reproduce("schedules", data="digits", scale="quick", out=tmp_path)
+    assert [file.read_text() for file in tmp_path.rglob("*.*")] == ["mine"]
+
+
+def test_a_failed_run_leaves_no_report(tmp_path, capsys):
+    (tmp_path / "published").mkdir()
     for schedule in tffdp.SCHEDULES:
-        run = tffdp.load_run(tmp_path / "equal-epsilon" / schedule / "seed0")
-        assert (run.plan.schedule, run.epsilon) == (schedule, pytest.approx(2.99, abs=0.01))
-    assert (tmp_path / "plots" / "equal-epsilon" / "overview.png").is_file()
+        (tmp_path / "published" / schedule).write_text("in the way")
+    arguments = ["reproduce", "schedules", "--data", "digits", "--scale", "quick"]
+    assert main([*arguments, "--out", str(tmp_path)]) == 2
+    assert "flat failed" in capsys.readouterr().err and not (tmp_path / "report.md").exists()
 
 
 @pytest.fixture
@@ -60,7 +208,7 @@ def database(tmp_path):
         for split, count in [("digits_only_train", 3), ("digits_only_test", writer + 1)]:
             examples += [(split, f"f000{writer}_01", image.SerializeToString())] * count
             sizes.append((f"f000{writer}_01", split, count))
-    path = tmp_path / "writers.sqlite"
+    path = tmp_path / "{writers}.sqlite"
     with contextlib.closing(sqlite3.connect(path)) as connection, connection:
         connection.executescript(
             "CREATE TABLE examples (split_name, client_id, serialized_example_proto);"
@@ -71,109 +219,13 @@ def database(tmp_path):
     return str(path)
 
 
-@pytest.mark.parametrize(("wanted", "taken"), [(5, 5), (8, 8), (20, 8)])
-def test_a_database_gives_its_chosen_writers_and_only_their_test_images(
-    database, wanted, taken, monkeypatch
-):
-    monkeypatch.setattr(schedules, "TFF_EDITION", schedules.Counts(wanted, 1000, 100))
-    available = tffdp.load(database)
-    data = schedules.as_many_writers_as_tff(database, available)
+@pytest.mark.parametrize(("wanted", "taken"), [(5, 5), (20, 8)])
+def test_a_database_gives_its_chosen_writers_and_only_their_test_images(database, wanted, taken):
+    (published, *_), _ = cases.read("schedules", {"scale": "quick"}, database)
+    data = derived.request([published[0] | {"most_writers": wanted}], {})[1]["cases"][0]["data"]
     writers = [int(client[1:5]) for client in {*data.train.ids, *data.validation.ids}]
     assert len(writers) == taken
     assert sorted(data.test[0][1]) == [k for k in sorted(writers) for _ in range(k + 1)]
-
-    text = unpadded("\n".join(schedules.about_the_data(data, available)))
-    assert f"| This study | {taken} | {3 * taken} | {sum(writers) + taken} |" in text
-    assert f"| TFF's edition | {wanted} | 1,000 | 100 |" in text
-    assert ("| The whole file | 8 | 24 | 36 |" in text) == (taken == 5)
-    assert ("The file has 8 writers. The study takes 5" in text) == (taken == 5)
-    assert "writers.sqlite stands in" in text and database not in text
-
-
-def test_the_published_runs_are_averaged_over_seeds(tmp_path, monkeypatch):
-    monkeypatch.setitem(schedules.SEEDS, "quick", 3)
-    monkeypatch.setattr(schedules, "PUBLISHED", {"flat": PUBLISHED["flat"]._replace(rounds=20)})
-    monkeypatch.setattr(tffdp, "SCHEDULES", ("flat",))
-    monkeypatch.setattr(tffdp.Comparison, "save", lambda *_: None)  # the plots take the longest
-    x = np.random.default_rng(0).normal(size=(1000, 3))
-    np.savez(
-        tmp_path / "own.npz", x=x, y=(x[:, 0] > 0).astype(int), client_ids=np.arange(1000) // 5
-    )
-    out = tmp_path / "out"
-    text = tffdp.reproduce("schedules", data=str(tmp_path / "own.npz"), scale="quick", out=out)
-
-    runs = [tffdp.load_run(file.parent) for file in out.glob("published*/**/run.json")]
-    assert sorted(run.record["seed"] for run in runs) == [0, 1, 2]
-    losses = [run.test_loss for run in runs]
-    assert f"| {np.mean(losses):.4f} ± {np.std(losses, ddof=1):.4f} | 0.5950 |" in unpadded(text)
-    for written in [text, *(file.read_text("utf-8") for file in out.rglob("run.json"))]:
-        assert str(tmp_path) not in written
-
-
-def test_a_table_rounds_epsilon_up_and_says_why_it_is_conditional():
-    runs = pd.DataFrame({"case": [*"aab"], "epsilon_spent": [1.0, 1.2301, 2.0]})
-    runs["conditions"] = ["ε is conditional: the means."] * 2 + [None]
-    rows = [[case, report.epsilon(each), None] for case, each in report.by_case(runs).items()]
-    lines = unpadded(report.table(["Run", "ε", "Published"], rows, runs)).splitlines()
-    assert lines[2:] == [r"| a | 1.24\* |", "| b | 2.00 |", "", r"\* ε is conditional: the means."]
-
-    figure = report.curves(runs.assign(round=1, epsilon=1.0), {"epsilon": "ε"}, title="")
-    assert "ε is conditional" in figure.legends[0].get_title().get_text()
-
-
-def test_a_failed_run_leaves_no_report(tmp_path, capsys):
-    (tmp_path / "published").mkdir()
-    for schedule in PUBLISHED:
-        (tmp_path / "published" / schedule).write_text("in the way")
-    arguments = ["reproduce", "schedules", "--data", "digits", "--scale", "quick"]
-    assert main([*arguments, "--out", str(tmp_path)]) == 2
-    assert "flat failed: Cannot write" in capsys.readouterr().err
-    assert not (tmp_path / "report.md").exists()
-
-
-@pytest.mark.parametrize(
-    ("study", "options", "message"),
-    [
-        ("scafold", {}, "Did you mean 'scaffold'"),
-        ("baselines", {"scale": "huge"}, "Unknown scale"),
-        ("client-level", {"engine": "slow"}, "Unknown engine"),
-        ("baselines", {"data": "breast-cancer"}, "is for images"),
-        *[
-            (study, {"engine": "tff"}, "tff engine does not support unit example")
-            for study in ("scaffold", "cross-silo", "baselines")
-        ],
-    ],
-)
-def test_a_mistake_is_refused_before_any_work(study, options, message, tmp_path):
-    with pytest.raises(tffdp.UsageError, match=message):
-        tffdp.reproduce(study, out=tmp_path / "out", **options)
-    assert not (tmp_path / "out").exists()
-
-
-@pytest.mark.exhaustive
-def test_the_tff_engine_takes_the_client_level_runs(tmp_path):
-    requests = client_level.requests("digits", client_level.SCALES["quick"], "tff")
-    running.check_all(tmp_path, requests, "quick")
-    assert [name for name, each in requests.items() if each["engine"] != "tff"] == ["updates"]
-
-
-def test_a_run_in_the_way_of_a_later_sweep_stops_the_first(tmp_path):
-    request = {"data": "digits", "model": "logistic", "noise": 2, "rounds": 1}
-    running.run_one(tmp_path / "second", request)
-    with pytest.raises(tffdp.UsageError, match="second"):
-        running.run_all(tmp_path, {"first": request, "second": request | {"noise": 3}}, "quick")
-    assert not (tmp_path / "first").exists()
-
-
-def test_the_papers_scale_estimates_what_is_left(tmp_path, capsys):
-    short = {"data": "digits", "model": "logistic", "noise": 2, "rounds": 1}
-    long = short | {"rounds": 1000, "local_steps": 10**6, "seeds": [0, 1]}
-    running.run_one(tmp_path / "short", short)
-    running.check_all(tmp_path, {"short": short}, "paper")
-    assert "left" not in capsys.readouterr().err
-    running.check_all(tmp_path, {"short": short, "long": long}, "paper")
-    assert re.match(r"2 runs are left: about [\d,]+ (hours|days) of", capsys.readouterr().err)
-    assert not (tmp_path / "long").exists()
 
 
 @pytest.mark.parametrize(
@@ -181,25 +233,7 @@ def test_the_papers_scale_estimates_what_is_left(tmp_path, capsys):
     [(100, 4000, 60, 12.907), (40, 2000, 30, 11.364), (100, 4000, 1e6, 12.900)],
 )
 def test_the_bound_of_noble_and_others(users, records, sigma, expected):
-    bound = paper_bound(users=users, records=records, sigma=sigma, rounds=400, steps=50)
-    assert bound == pytest.approx(expected, abs=0.02)
-
-
-def test_an_even_split_spends_its_share_in_one_round_and_far_less_than_all_in_thirty():
-    work = {"unit": "example", "batch_size": 128, "delta": 1 / 120_000}
-    noise = cross_silo.even_split_noise([6000], 10, work | {"rounds": 30})
-    work |= {"client_sizes": 6000, "local_steps": 47}
-    plan = tffdp.Plan(clients=1, cohort=1, noise_multiplier=noise, rounds=30, **work)
-    assert plan.epsilon(1) == pytest.approx(10 / 30, rel=1e-3)
-    assert plan.epsilon() < 2
-
-
-def test_merging_keeps_each_client_whole():
-    data = tffdp.load("digits", clients=5)
-    silos = running.merge_clients(data, [[0, 3], [1]])
-    assert len(silos.train) == 2
-    assert {*silos.train.rows_of(0)} == {*data.train.rows_of(0), *data.train.rows_of(3)}
-    assert {*silos.train.rows_of(1)} == {*data.train.rows_of(1)}
+    assert paper_bound(users, records, 2 * sigma, 400, 50) == pytest.approx(expected, abs=0.02)
 
 
 @pytest.mark.parametrize("shape", [(28, 28), (12, 20, 3)])
@@ -207,34 +241,7 @@ def test_the_low_pass_filter_keeps_what_is_smooth_and_drops_most_noise(shape):
     noise = np.random.default_rng(0).normal(size=(np.prod(shape), 200))
     wave = np.cos(np.pi * (np.indices(shape)[1].reshape(-1, 1) + 0.5) * 8 / shape[1])
     bias = np.arange(200.0)
-    np.testing.assert_allclose(low_pass([wave], shape=shape, keep=9)[0], wave, atol=1e-5)
-    kernel, same = low_pass([noise, bias], shape=shape, keep=9)
+    np.testing.assert_allclose(derived.low_pass([wave], shape=shape, keep=9)[0], wave, atol=1e-5)
+    kernel, same = derived.low_pass([noise, bias], shape=shape, keep=9)
     assert kernel.var() == pytest.approx(81 / (shape[0] * shape[1]), rel=0.05)
     assert same is bias
-
-
-def test_the_grid_of_rates_widens_until_the_best_is_inside(tmp_path):
-    scale = scaffold.SCALES["quick"]._replace(rates=(0.003,), tuning=(1, 25, 1))
-    options = {"clients": 5, "examples_per_client": 250, "partition": "iid"}
-    problem = scaffold.Problem("logistic", "iid", "linear", 1, True, "digits", options)
-    data = tffdp.load("digits", **options, unit="example", val_fraction=0)
-    rates = dict.fromkeys(scaffold.ALGORITHMS, 1.0)
-    request = scaffold.requests(problem, data, scale, rates)["tuning"]
-    sweep, chosen = scaffold.tune(tmp_path, problem, request, scale)
-    for name, rate in chosen.items():
-        tried = sweep.runs[sweep.runs.case.str.startswith(name)].set_index("case").val_loss
-        assert tried.idxmin() == f"{name}, K=1, rate={rate:g}"
-        assert rate > 0.01 and 0 < tried.argmin() < len(tried) - 1
-
-
-def test_the_main_scale_has_the_papers_own_work():
-    silos = cross_silo.request("images", "digits", cross_silo.SCALES["main"])
-    paper = cross_silo.request("images", "digits", cross_silo.SCALES["paper"])
-    by_name = {case["name"]: case | {"data": None} for case in paper["cases"]}
-    assert all(case | {"data": None} == by_name[case["name"]] for case in silos["cases"])
-    assert [case.get("model") for case in silos["cases"]] == ["cnn", "cnn", "cnn", None]
-
-    sweeps = client_level.requests("digits", client_level.SCALES["main"], "fast")
-    for name, rounds in {"no-privacy": 380, "k100": 11, "k1000": 54}.items():
-        case = sweeps[name]["cases"][0]
-        assert (case["rounds"], case["local_steps"], case["batch_size"]) == (rounds, 40, 60)

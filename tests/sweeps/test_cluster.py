@@ -16,7 +16,6 @@ import pytest
 
 import tffdp
 
-pytestmark = pytest.mark.filterwarnings("ignore::tffdp.errors.TrainingWarning")
 SECONDS = 300  # for anything that should take a few
 # With the accelerators stated, Ray does not ask a cloud's metadata service about them.
 NODE = {"num_gpus": 0, "resources": {"TPU": 0}, "object_store_memory": 80_000_000}
@@ -90,7 +89,7 @@ def test_a_wrong_address_is_refused_at_once(address, sweep):
         sweep(ray="nonsense")
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
-        with pytest.raises(tffdp.UsageError, match="No Ray cluster answers"):
+        with pytest.raises(tffdp.UsageError, match="Cannot join Ray"):
             sweep(ray=f"127.0.0.1:{silent.getsockname()[1]}")
 
 
@@ -104,18 +103,8 @@ def test_a_cluster_with_no_card_refuses_the_gpu_and_is_left(address, sweep, monk
     assert not ray.is_initialized()
 
 
-@pytest.mark.exhaustive
-@pytest.mark.filterwarnings("ignore:.*first release", "ignore:Round .* differently")
-@pytest.mark.parametrize("name", ["table", "hooks"])
-def test_a_worker_resumes_a_cell_of_the_first_release(name, address, stored_sweep):
-    resumed = stored_sweep(name, "unfinished")(ray=address).runs
-    finished = stored_sweep(name)(ray=address).runs
-    newer = ["test_f1", "val_f1"] if name == "table" else []  # the first release had no F1
-    pd.testing.assert_frame_equal(resumed.drop(columns=newer), finished, rtol=1e-4)
-
-
 @pytest.mark.slow
-def test_rows_equal_the_local_ones_though_a_node_is_killed(joined, sweep, tmp_path, monkeypatch):
+def test_rows_equal_the_local_ones_though_a_node_is_killed(joined, sweep, tmp_path):
     import ray
 
     out, held, mended = tmp_path / "ray", tmp_path / "held", tmp_path / "mended"
@@ -137,7 +126,7 @@ def test_rows_equal_the_local_ones_though_a_node_is_killed(joined, sweep, tmp_pa
         {"name": "resumed", "callback": fragile},
         {"name": "failed", "callback": lambda round_, model: 1 / 0},
     ]
-    options = {"cases": cases, "folds": 2, "seed": 0}
+    options = {"cases": cases, "folds": 2, "seed": 0, "resume": True}
     with pytest.warns(UserWarning, match="2 of 2 cells failed"):
         sweep(**options | {"cases": cases[2:3]}, out=out)
     mended.touch()
@@ -151,8 +140,6 @@ def test_rows_equal_the_local_ones_though_a_node_is_killed(joined, sweep, tmp_pa
                 kill(str(held.readlink()))
                 return
 
-    stored, put = [], ray.put
-    monkeypatch.setattr(ray, "put", lambda value: stored.append(type(value).__name__) or put(value))
     killer = threading.Thread(target=kill_the_node)
     killer.start()
     try:
@@ -165,7 +152,6 @@ def test_rows_equal_the_local_ones_though_a_node_is_killed(joined, sweep, tmp_pa
         local = sweep(**options)
 
     assert len(at_the_kill[0]) < 2  # the attempt that died had released nothing
-    assert sorted(stored) == ["FederatedData", "FederatedData", "ndarray"]
     pd.testing.assert_frame_equal(remote.runs, local.runs, check_exact=True)
     for name in local.runs.folder:
         theirs, ours = (tffdp.load_run(each.path / name) for each in (remote, local))
@@ -173,22 +159,6 @@ def test_rows_equal_the_local_ones_though_a_node_is_killed(joined, sweep, tmp_pa
         assert {p.name for p in theirs.path.iterdir()} == {p.name for p in ours.path.iterdir()}
         pd.testing.assert_frame_equal(theirs.metrics, ours.metrics, check_exact=True)
     assert ray.is_initialized()  # the caller's connection is left open
-
-
-@pytest.mark.slow
-def test_a_worker_sees_an_edit_and_takes_code_that_cannot_be_compared(joined, sweep):
-    config = {"factor": 1.0}
-
-    def scaled(update):
-        return [config["factor"] * each for each in update]
-
-    cases = [{"name": "edited", "transform_update": scaled}]
-    first = sweep(cases=cases, seed=0).runs.val_loss[0]
-    config["factor"] = 0.1
-    cases.append({"name": "opaque", "transform_update": lambda update: os.environ and update})
-    with pytest.warns(UserWarning, match="cannot be compared"):
-        edited, opaque = sweep(cases=cases, seed=0, ray=joined, overwrite=True).runs.val_loss
-    assert opaque == pytest.approx(first) and abs(edited - first) > 1e-4
 
 
 @pytest.mark.slow
@@ -201,19 +171,23 @@ def test_a_cell_reserves_a_card_or_cannot_see_one(joined, sweep, monkeypatch):
         reserved = ray.get_runtime_context().get_assigned_resources().get("GPU", 0)
         return {"reserved": reserved, "visible": int(os.environ["CUDA_VISIBLE_DEVICES"])}
 
-    def gains(model, experiment):
-        return experiment.settings.client_lr == 0.1
-
-    monkeypatch.setattr(devices, "gains_by_gpu", gains)  # here, and not on the workers
-    cases = [{"name": "small"}, {"name": "told", "client_lr": 0.1, "device": "cpu"}]
-    cases.append({"name": "large", "client_lr": 0.1})
+    monkeypatch.setattr(devices, "gains_by_gpu", lambda model: len(model.weights) > 2)
+    cases = [{"name": "small"}, {"name": "told", "model": "hidden", "device": "cpu"}]
+    cases.append({"name": "large", "model": "hidden"})
     runs = sweep(cases=cases, callback=note_cards, seed=0, ray=joined).runs
     assert (runs.reserved.tolist(), runs.visible.tolist()) == ([0, 0, 1], [-1, -1, 0])
 
 
+@pytest.mark.slow
+def test_a_cell_is_replaced_on_request_and_code_that_cannot_travel_is_refused(joined, sweep):
+    first = sweep(seed=0).runs.val_loss[0]
+    assert sweep(seed=0, client_lr=1, ray=joined, overwrite=True).runs.val_loss[0] != first
+    lock = threading.Lock()
+    with pytest.raises(tffdp.UsageError, match="pickle"):
+        sweep(callback=lambda round_, model: lock and None, ray=joined, overwrite=True)
+
+
 def test_without_ray_the_error_gives_the_command(sweep, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    monkeypatch.delitem(sys.modules, "tffdp.tools.sweeps.cluster", raising=False)
-    monkeypatch.delattr("tffdp.tools.sweeps.cluster", raising=False)
-    with pytest.raises(tffdp.UsageError, match='pip install "ray>='):
+    with pytest.raises(tffdp.UsageError, match=r"pip install .*\[ray\]"):
         sweep(ray="auto")

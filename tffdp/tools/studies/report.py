@@ -1,142 +1,120 @@
-"""What the studies' reports share: their sentences, tables and panels of curves.
+"""Writes a study's report from its runs, one block of the TOML file's `report` after another.
 
-`runs` always means rows of `Sweep.runs`.
+A block may have:
+    rows: the runs that it is about, as a query of pandas. With no such run it is left out.
+    text: Markdown, which may cite the columns of the first run, as in "{data}". So may `title`.
+    published_on: the name and title of the published data. Any other is called a stand-in.
+    table: headings by column. A score is shown as its mean ± its standard deviation over the runs
+        that are equal in the other columns.
+    comparison: a folder under plots/, for all that `compare` saves.
+    plot, title, y, x: a figure's name and title, and axis labels by column. A text `x` is a column
+        of the runs, and any other is of their rounds.
+    curve, panel, stacked, log: the column whose values get a curve each, that whose values get a
+        panel each, whether those lie one below another, and the columns on a logarithmic axis.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullLocator
+from sklearn.metrics import ConfusionMatrixDisplay
 
-from tffdp.analysis import drawing
-from tffdp.analysis.summary import over_seeds
-from tffdp.analysis.tables import as_markdown, escape_markdown, format_mean
-from tffdp.privacy.display import MARK
-from tffdp.runs.run import Run, load_run
-from tffdp.tools.sweeps.results import Sweep, conditional_notes, largest_epsilon
+from tffdp import figures
+from tffdp.analysis import comparison, summary, tables
+from tffdp.paths import save_files
+from tffdp.tools.studies import measures
+from tffdp.tools.studies.cases import Case
+from tffdp.tools.sweeps import grid, plots, results
 
-WIDTH = 8.0  # of a plot, in inches
-TEST_SCORES = {"test_acc": "Test accuracy", "test_loss": "Test loss"}
-HOW_TO_READ = (
-    "Each ε is that of one whole run, and inf means no guarantee; no ε covers scores or tuning. "
-    "Where δ is not well below one over the population, the run's statement.md warns of it. "
-    "± is the standard deviation over seeds, and a figure without it comes from one seed."
-)
-_PANEL_HEIGHT = 2.1
+_SCORES = ("test_acc", "test_loss", "val_acc", "val_loss", "gap", "gain", "optimum")
+_LABELS = ["label", "population", "kind", "split", "optimum"]  # that go with each of a run's rounds
+_ABOUT_EPSILON = "Each ε is that of one whole run, and inf means no guarantee. None covers tuning."
 
 
-def document(*paragraphs: str) -> str:
-    return "\n\n".join(filter(None, paragraphs)) + "\n"
+def write(blocks: list[Case], runs: pd.DataFrame, out: Path) -> str:
+    runs = runs.assign(**{name: getattr(measures, name) for name in blocks[0].get("measures", ())})
+    paragraphs: list[str] = []
+    for block in blocks:
+        if len(chosen := runs.query(block.get("rows", "sweep.notna()"))):
+            paragraphs += _paragraphs(block, chosen.dropna(axis="columns", how="all"), out)
+        elif "otherwise" in block:
+            paragraphs.append(block["otherwise"])
+    text = "\n\n".join([*paragraphs, _ABOUT_EPSILON]) + "\n"
+    save_files(out, {"report.md": text})
+    return text
 
 
-def stand_in_notice(name: str, published_name: str, title: str) -> str:
-    """A warning, unless the data called `name` is the published data."""
-    if name == published_name:
-        return ""
-    return f"**{escape_markdown(name)} stands in for {title}: these are not {title} results.**"
+def _paragraphs(block: Case, runs: pd.DataFrame, out: Path) -> Iterator[str]:
+    first, escape = runs.iloc[0].to_dict(), tables.escape_markdown
+    if "text" in block:
+        yield block["text"].format_map(first | {"data": escape(first["data"])})
+    name, title = block.get("published_on", (None, None))
+    for data in runs.data[runs.data != name].unique() if name else ():
+        yield f"**{escape(data)} stands in for {title}: these are not {title} results.**"
+    if headings := block.get("table"):
+        scores = [name for name in headings if name in _SCORES]
+        keys = runs.reindex(columns=[name for name in headings if name not in (*scores, "epsilon")])
+        rows = runs.assign(**keys.map(grid.as_text, "ignore"), epsilon=runs.epsilon_spent)
+        cells = summary.text_table(rows, list(keys), scores)[list(headings)].rename(
+            columns=headings
+        )
+        yield tables.as_markdown(cells, notes=results.notes(runs)).rstrip()
+    if name := block.get("comparison"):
+        with warnings.catch_warnings(action="ignore"):  # the report says where ε differs
+            comparison.compare([*runs.run], labels=None).save(out / "plots" / name)
+        yield f"![Overview](plots/{name}/overview.png)"
+    if name := block.get("plot"):
+        with figures.plot_style():
+            figure = _confusion(runs) if name == "confusion" else _panels(block, runs)
+            figures.add_title(figure, title := block["title"].format_map(first))
+        save_files(out / "plots", figures.files_of(figure, name))
+        yield f"![{escape(title)}](plots/{name}.png)"
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]], *runs: pd.DataFrame) -> str:
-    """A Markdown table, followed by the reasons why an ε of `runs` is conditional.
-
-    A cell of None is shown as a dash, and a column with nothing else is left out.
-    """
-    cells = pd.DataFrame(rows, columns=headings, dtype=object).dropna(axis="columns", how="all")
-    cells = cells.map(lambda cell: f"{cell:,}" if isinstance(cell, int) else cell)
-    notes = (
-        conditional_notes(pd.concat(each.filter(["conditions"]) for each in runs)) if runs else []
-    )
-    return as_markdown(cells, notes=[f"{MARK} {note}" for note in notes]).rstrip()
-
-
-def epsilon(runs: pd.DataFrame) -> str:
-    return largest_epsilon(runs, decimals=2)
-
-
-def accuracy(runs: pd.DataFrame) -> str:
-    has_diverged = (runs.status == "diverged").any()
-    return mean_and_std(runs.test_acc) + (" (diverged)" if has_diverged else "")
-
-
-def mean_and_std(values: pd.Series, decimals: int = 4) -> str:
-    return format_mean(values.mean(skipna=False), values.std(), decimals)
-
-
-def by_case(runs: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    return {str(case): rows for case, rows in runs.groupby("case", sort=False)}
-
-
-def first_run(sweep: Sweep, runs: pd.DataFrame | None = None) -> Run:
-    """The first run of the sweep, or the first of `runs`."""
-    folders = (sweep.runs if runs is None else runs).folder
-    return load_run(sweep.path / folders.iloc[0])
-
-
-def logs(sweep: Sweep) -> pd.DataFrame:
-    """One row a run and round, with the run's case."""
-    runs = sweep.runs.filter(["case", "folder", "conditions"]).to_dict("records")
-    each = [load_run(sweep.path / run["folder"]).metrics.assign(**run) for run in runs]
-    return pd.concat(each, ignore_index=True)
-
-
-@drawing.plot_style()
-def curves(
-    frame: pd.DataFrame,
-    ys: Mapping[str, str],
-    *,
-    title: str,
-    x: tuple[str, str] = ("round", "Round"),
-    panel: str | None = None,
-    log: tuple[str, ...] = (),
-    names_epsilon: bool = False,
-) -> Figure:
-    """Draws each of `ys` against `x`, with the mean over seeds of each `case` as a curve.
-
-    Args:
-        ys: Axis labels by column. Their panels lie side by side, or in rows if there is a `panel`.
-        x: A column and its axis label.
-        panel: A column whose every value gets a column of panels.
-        log: The columns that get a logarithmic axis.
-        names_epsilon: Whether the cases' names give an ε, which may need its conditions.
-    """
-    x_column, x_label = x
-    cases = list(frame.case.unique())
+def _panels(block: Case, runs: pd.DataFrame) -> Figure:
+    ((x, x_label),) = block.get("x", {"round": "Round"}).items()
+    ys, panel, is_stacked = block["y"], block.get("panel"), "stacked" in block
+    frame = runs if x in runs else pd.concat([_rounds(run, ys) for _, run in runs.iterrows()])
     parts = list(frame.groupby(panel, sort=False)) if panel else [("", frame)]
-    shape = (len(ys), len(parts)) if panel else (1, len(ys))
-    figure = drawing.new_figure(WIDTH, _PANEL_HEIGHT * shape[0] + 1.1)
-    axes = figure.subplots(*shape, squeeze=False, sharey="row" if panel else False)
-
-    has_bands = False
-    for row, (y, y_label) in zip(axes.reshape(len(ys), len(parts)), ys.items(), strict=True):
-        row[0].set_ylabel(y_label)
-        for ax, (heading, part) in zip(row, parts, strict=True):
-            for case, rounds in by_case(part.dropna(subset=y)).items():
-                means = over_seeds(rounds, x_column, [y]).sort_values(x_column)
-                curve = means[x_column], means[y], means[f"{y}_std"]
-                has_bands |= drawing.draw_mean(ax, *curve, cases.index(case))
-            ax.set_title(str(heading), **drawing.AS_TYPED)
-            ax.set(xlabel=x_label, yscale="log" if y in log else "linear")
-            if x_column in log:
-                ax.set_xscale("log")
-                ax.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
-                ax.xaxis.set_major_formatter("{x:g}")
-                ax.xaxis.set_minor_locator(NullLocator())
-            else:
-                ax.locator_params(axis="x", nbins=5, integer=True)
-
-    caption = ["Shaded: ±1 standard deviation over seeds."] if has_bands else []
-    if names_epsilon or "epsilon" in ys:
-        caption += conditional_notes(frame)
-    figure.suptitle(title, **drawing.AS_TYPED)
-    styles = {case: drawing.line_style(index) for index, case in enumerate(cases)}
-    drawing.add_legend(figure, styles, " ".join(caption))
+    rows = len(parts) if is_stacked else len(ys) if panel else 1
+    figure, styles = figures.new_figure(8, 2.1 * rows + 1.1 + is_stacked), {}
+    sharing = {"sharex": is_stacked, "sharey": "row" if panel else False}
+    axes = figure.subplots(rows, len(ys) * len(parts) // rows, squeeze=False, **sharing)
+    for ax, (y, (heading, part)) in zip(axes.flat, itertools.product(ys, parts), strict=True):
+        plots.draw(ax, part.dropna(subset=y), x, y, block.get("curve", "label"), styles, x in runs)
+        ax.set(xlabel=x_label, ylabel=ys[y] if not panel or ax in axes[:, 0] else "")
+        ax.set(**block.get("axes", {}))
+        ax.set_title(heading, **figures.AS_TYPED)
+    figures.add_legend(figure, styles, " ".join(results.notes(runs)))
     return figure
 
 
-def saved(figure: Figure, out: Path, name: str) -> str:
-    """Writes the figure under `out`/plots, and returns the Markdown that shows it."""
-    (out / "plots").mkdir(parents=True, exist_ok=True)
-    drawing.save_figure(figure, out / "plots" / name)
-    return f"![{escape_markdown(figure.get_suptitle())}](plots/{name}.png)"
+def _rounds(row: pd.Series, ys: Case) -> pd.DataFrame:
+    """A run's log, with its labels and the columns that the studies add."""
+    log = row.run.metrics.assign(**row.filter(_LABELS))
+    if "delta_spent" in ys:
+        log["delta_spent"] = pd.Series(row.run.plan.deltas(row.epsilon)).mask(lambda d: d < 1e-12)
+    progress = 100 * log["round"] / log["round"].max()
+    return log.assign(progress=progress, gap=measures.gap if "gap" in ys else None)
+
+
+def _confusion(runs: pd.DataFrame) -> Figure:
+    """A panel for each run. The colours are logarithmic, so that mistakes show."""
+    figure = figures.new_figure(3.2 * len(runs), 3.7)
+    for ax, row in zip(figure.subplots(1, len(runs)), runs.itertuples(), strict=True):
+        (inputs, labels), classes = row.loaded.test[0], row.loaded.classes
+        pair = [classes[label] for label in labels], row.run.predict(inputs)
+        style = {
+            "cmap": "Blues",
+            "im_kw": {"norm": "symlog"},
+            "text_kw": {"fontsize": 60 / len(classes)},
+        }
+        ConfusionMatrixDisplay.from_predictions(
+            *pair, values_format="d", colorbar=False, ax=ax, **style
+        )
+        ax.set_title(row.case)
+        ax.grid(visible=False)
+    return figure

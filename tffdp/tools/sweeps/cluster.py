@@ -1,137 +1,78 @@
 """Running cells on a Ray cluster. A run folder travels as bytes, so no disk is shared."""
 
 import contextlib
-import json
 import logging
 import os
-import re
 import socket
 import tempfile
-from collections.abc import Generator, Iterator
+import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from tffdp.data import FederatedData
-from tffdp.errors import TrainingWarning, UsageError
-from tffdp.paths import partial_path, write_whole
-from tffdp.runs import folder
-from tffdp.runs.code_digest import for_worker
-from tffdp.runs.run import CHECKPOINT, METRICS, MODEL, RECORD, STATEMENT
-from tffdp.tools.sweeps.cells import Cell, Outcome, describe_error, train_cell, with_features
-
-try:
-    import ray
-except ImportError:
-    raise UsageError('A sweep on Ray needs Ray. Install it: pip install "ray>=2.61"') from None
+from tffdp.errors import UsageError, first_line, require_library
+from tffdp.paths import write_whole
+from tffdp.runs import checkpoint, folder
+from tffdp.tools.sweeps import cells
+from tffdp.tools.sweeps.grid import Cell
 
 Files = dict[str, bytes]
 
-# In the order that is safe to write.
-_FILES = (*folder.FOR_RESUMING, METRICS, MODEL, STATEMENT, RECORD)
 _RETRIES = 3  # after which the cell itself is the likely cause, as by using too much memory
 _SECONDS_TO_CONNECT = 5
 # Ray leaves a card in sight of a task that reserves none, and Keras would take all of its memory.
 _WITHOUT_GPU = {"CUDA_VISIBLE_DEVICES": "-1", "JAX_PLATFORMS": "cpu"}
 
 
-def checked_address(address: str) -> str:
-    """Refuses a wrong address at once, since Ray would keep trying it for minutes."""
-    address = str(address).strip()
-    parts = re.fullmatch(r"\[?([\w.:-]+?)\]?:(\d{1,5})", address)
-    if not parts and address != "auto":
-        raise UsageError(f"ray must be the head node's HOST:PORT, or auto, not {address!r}.")
-    if parts and ray.is_initialized():
-        if address != ray.get_runtime_context().gcs_address:
-            raise UsageError("This process is on another Ray cluster. Give auto to use that one.")
-    elif parts:
-        try:
-            socket.create_connection((parts[1], int(parts[2])), _SECONDS_TO_CONNECT).close()
-        except (OSError, OverflowError, UnicodeError) as error:
-            raise UsageError(f"No Ray cluster answers at {address}: {error}.") from None
-    return address
-
-
-def train_cells(
-    address: str, cells: list[Cell], for_gpu: set[Cell], overwrite: bool
-) -> Generator[tuple[Cell, Outcome], None, None]:
-    """Yields each cell as its run folder comes back. Those in `for_gpu` get a card, if any."""
-    with _connected(address):
-        has_gpu = ray.cluster_resources().get("GPU", 0) >= 1
-        if not has_gpu and any(cell.settings.device == "gpu" for cell in cells):
-            raise UsageError(  # or they would wait for ever
-                "device is gpu, but the Ray cluster has no GPU. Leave device out, or add a node "
-                "that has one."
-            )
-        on_cpu, on_gpu = _task(has_card=False), _task(has_card=True)
-        stored = _stored_once(cells)
-        pending: dict[Any, Cell] = {}
-        try:
-            for cell in cells:
-                start = {} if overwrite else _read(cell.path)
-                try:
-                    options: Any = for_worker(cell.options)  # it arrives as the dictionary
-                    task = on_gpu if has_gpu and cell in for_gpu else on_cpu
-                    pending[task.remote(*stored[cell.data], options, start)] = cell
-                except TypeError as error:  # a function of the user's that cannot be pickled
-                    yield cell, Outcome(describe_error(error))
-            while pending:
-                (done,), _ = ray.wait(list(pending))
-                cell = pending.pop(done)
-                yield cell, _receive(done, cell, overwrite)
-        finally:
-            for waiting in pending:
-                ray.cancel(waiting)
-
-
-def _task(*, has_card: bool) -> Any:
-    """The variables are set as a worker starts, since unpacking a Keras model already uses them."""
+def train(address: str, gains: dict[Cell, bool], overwrite: bool) -> Iterator[tuple[Cell, Any]]:
+    """Yields each cell with its outcome, as its folder comes back. `gains` is by a GPU."""
+    require_library("ray", extra="ray")
     import keras
+    import ray
 
-    variables = {"KERAS_BACKEND": keras.backend.backend()} | ({} if has_card else _WITHOUT_GPU)
-    return ray.remote(
-        num_cpus=1,
-        num_gpus=int(has_card),
-        max_calls=int(has_card),  # only the end of its process frees a card; 0 sets no limit
-        max_retries=_RETRIES,
-        runtime_env={"env_vars": variables},
-    )(_on_worker)
+    with contextlib.ExitStack() as cleanup:
+        if not ray.is_initialized():  # else the connection is the caller's to close
+            cleanup.callback(ray.shutdown)
+            try:
+                if address != "auto":  # Ray would keep trying a wrong address for minutes
+                    host, port = str(address).rsplit(":", 1)
+                    socket.create_connection((host.strip("[]"), port), _SECONDS_TO_CONNECT).close()
+                # What an attempt prints before it is lost must not reach the output either.
+                ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+            except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+                advice = "Give its head's HOST:PORT or auto, on one of its nodes"
+                raise UsageError(f"Cannot join Ray at {address}. {advice}: {error}") from None
+        elif address not in ("auto", ray.get_runtime_context().gcs_address):
+            raise UsageError("This process is on another Ray cluster. Give auto to use that one.")
+        has_gpu = ray.cluster_resources().get("GPU", 0) >= 1
+        if not has_gpu and any(cell.keywords.get("device") == "gpu" for cell in gains):
+            raise UsageError("device is gpu, but the Ray cluster has no GPU.")
+
+        stored, pending = ray.put([cell.experiment for cell in gains]), {}  # they share their data
+        cleanup.callback(lambda: [ray.cancel(task) for task in pending])
+        for index, cell in enumerate(gains):
+            device, engine = cell.experiment.settings.device, cell.experiment.settings.engine
+            card = int(
+                device == "gpu"
+                or (has_gpu and gains[cell] and (device, engine) == ("auto", "fast"))
+            )
+            # A worker gets these as it starts, since unpacking a Keras model already reads them.
+            variables = {"KERAS_BACKEND": keras.backend.backend()} | ({} if card else _WITHOUT_GPU)
+            # Only the end of its process frees a card, and max_calls=0 sets no limit.
+            needs = {"num_gpus": card, "max_calls": card, "runtime_env": {"env_vars": variables}}
+            task = ray.remote(num_cpus=1, max_retries=_RETRIES, **needs)(_on_worker)
+            pending[task.remote(stored, index, {} if overwrite else _read(cell.path))] = cell
+        while pending:
+            (done,), _ = ray.wait(list(pending))
+            try:
+                files, outcome = ray.get(done)
+                _write(files, pending[done].path, overwrite)
+            except (ray.exceptions.RayError, UsageError, OSError) as error:
+                outcome = first_line(getattr(error, "cause", None) or error), {}
+            yield pending.pop(done), outcome
 
 
-@contextlib.contextmanager
-def _connected(address: str) -> Iterator[None]:
-    if ray.is_initialized():  # the caller's connection is the caller's to close
-        yield
-        return
-    try:
-        try:
-            # What an attempt prints before it is lost must not reach the output either.
-            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-        except (OSError, RuntimeError, ray.exceptions.RayError) as error:
-            raise UsageError(
-                f"Cannot join the Ray cluster at {address}: {describe_error(error)} Run the sweep "
-                "on one of its nodes."
-            ) from None
-        yield
-    finally:
-        ray.shutdown()
-
-
-def _stored_once(cells: list[Cell]) -> dict[FederatedData, tuple[Any, Any]]:
-    """Puts each split in Ray's object store. The examples go separately, since folds share them."""
-    examples, stored = {}, {}
-    for data in dict.fromkeys(cell.data for cell in cells):
-        features = data.train.features
-        if id(features) not in examples:
-            examples[id(features)] = ray.put(np.asarray(features))
-        stored[data] = ray.put(with_features(data, np.empty(0))), examples[id(features)]
-    return stored
-
-
-def _on_worker(
-    split: FederatedData, features: np.ndarray, options: dict[str, Any], start: Files
-) -> tuple[Files, Outcome]:
+def _on_worker(experiments: list[Any], index: int, start: Files) -> tuple[Files, cells.Outcome]:
     """Trains in a scratch folder, and returns it whole.
 
     So an attempt that is lost has released nothing, and a retry with fresh noise costs no more ε.
@@ -139,49 +80,25 @@ def _on_worker(
     for name in ("LOKY_MAX_CPU_COUNT", "TF_NUM_INTRAOP_THREADS"):  # Ray counts a cell as one core
         os.environ.setdefault(name, "1")
     with tempfile.TemporaryDirectory() as scratch:
-        for name, content in start.items():
-            Path(scratch, name).write_bytes(content)
-        data = with_features(split, features)
-        error, warned = train_cell(data, options, Path(scratch), overwrite=False)
-        # A library's own class of warning might not survive pickling.
-        ours = tuple(each for each in warned if type(each) in (UserWarning, TrainingWarning))
-        return _read(Path(scratch)), Outcome(error, ours)
-
-
-def _receive(result: Any, cell: Cell, overwrite: bool) -> Outcome:
-    try:
-        files, outcome = ray.get(result)
-        if RECORD in files:
-            _write(files, cell, overwrite)
-            if not cell.matcher.new[1].cautions:  # code that cannot be compared never matches
-                cell.place()  # refuses another run, as from a worker with other code
-    except (ray.exceptions.RayError, UsageError) as failure:
-        return Outcome(describe_error(getattr(failure, "cause", None) or failure))
-    return outcome
+        _write(start, Path(scratch), overwrite=False)
+        outcome = cells.train(experiments[index], Path(scratch), overwrite=False)
+        return _read(Path(scratch)), outcome
 
 
 def _read(path: Path) -> Files:
-    return {name: (path / name).read_bytes() for name in _FILES if (path / name).exists()}
+    return {name: (path / name).read_bytes() for name in folder.FILES if (path / name).exists()}
 
 
-def _write(files: Files, cell: Cell, overwrite: bool) -> None:
-    if not cell.path.exists():  # with no checkpoint to fall back on, it must appear in one step
-        with folder.locked(partial := partial_path(cell.path)):
-            _fill(partial, files)
-            partial.rename(cell.path)
-        return
-    with folder.locked(cell.path):
-        if overwrite:
-            folder.remove(cell.path)
-        elif cell.place().finished_run:  # by another process, just now
-            return
-        _fill(cell.path, files)
-
-
-def _fill(path: Path, files: Files) -> None:
-    # Until the last file is whole, the folder is an unfinished run like any other.
-    unfinished = json.loads(files[RECORD]) | {"stop_reason": None}
-    write_whole(path / RECORD, json.dumps(unfinished).encode())
-    for name in filter(files.__contains__, _FILES):
-        write_whole(path / name, files[name], is_secret=name == CHECKPOINT)
-    folder.remove(path, tuple(name for name in _FILES if name not in files))
+def _write(files: Files, path: Path, overwrite: bool) -> None:
+    # With no checkpoint to fall back on, a new folder must appear in one step.
+    target = path if path.exists() else path.with_name(f".{uuid.uuid4().hex}")
+    with folder.locked(target):
+        if overwrite and files and folder.stored_run(target):
+            folder.clear(target)
+        for name in reversed(files):  # the record is last, since it calls the run finished
+            write_whole(
+                target / name, files[name], 0o600 if name == checkpoint.CHECKPOINT else 0o666
+            )
+        if files and checkpoint.CHECKPOINT not in files:
+            folder.forget_secrets(target)
+    target.rename(path)  # with its lock closed, since Windows moves no folder with an open file

@@ -1,121 +1,80 @@
 """What many runs on the same people cost together, by Rényi DP."""
 
 import collections
-import dataclasses
 import math
-from collections.abc import Sequence
 
 import numpy as np
 from dp_accounting.rdp import rdp_privacy_accountant as library
 
 from tffdp.privacy.accounting import rdp
 from tffdp.privacy.display import conditional_note, format_epsilon
-from tffdp.privacy.plan import Plan
+from tffdp.runs.run import Run
 
 _ORDERS = (*(k / 10 for k in range(11, 110)), *range(11, 64), 80, 100, 128, 256, 512, 1024)
-# Distributions of the number of runs, by the shape parameter of Papernot and Steinke 2022.
-_COUNT_SHAPES = {"logarithmic": 0.0, "geometric": 1.0, "Poisson": math.inf}
+# Logarithmic, geometric and Poisson numbers of runs, by the shape of Papernot and Steinke 2022.
+_COUNT_SHAPES = (0.0, 1.0, math.inf)
+_KNOWN_SEED = (
+    "Whoever knows a run's seed can remove its noise. Runs that share a known seed have no joint "
+    "guarantee: this total is what the same runs cost without seeds."
+)
 
 
-@dataclasses.dataclass(frozen=True)
-class Charge:
-    """One run: the first `rounds` of its plan, on some population."""
-
-    plan: Plan
-    rounds: int
-    population: object = None  # equal for two runs only if they protect the same units
-    seed: int | None = None
-    reacts: bool = False
-    conditions: tuple[str, ...] = ()  # why its ε is conditional, if it is
-
-
-@dataclasses.dataclass(frozen=True)
-class TuningCost:
-    """`epsilon` composes all the runs. It is inf, with a `refusal`, where that is not covered."""
-
-    runs: int
-    delta: float
-    has_known_seeds: bool
-    conditions: tuple[str, ...]
-    epsilon: float = math.inf
-    refusal: str | None = None
-    repeat_and_select: dict[str, float] = dataclasses.field(default_factory=dict)
-    trusts_the_server: bool = True
-
-    def sentences(self) -> list[str]:
-        runs = "1 run" if self.runs == 1 else f"{self.runs:,} runs"
-        if self.refusal:
-            return [f"No joint guarantee for the {runs}, so the total ε is inf: {self.refusal}."]
-        epsilon = "conditional ε" if self.conditions else "ε"
-        total = f"{epsilon} = {format_epsilon(self.epsilon, 3)} at δ = {self.delta:g}"
-        found = [f"Tuning cost: {total} for the {runs} together, by RDP composition."]
-        if self.conditions:
-            found.append(conditional_note(self.conditions))
-        if self.has_known_seeds:
-            found.append(
-                "Whoever knows a run's seed can remove its noise. Runs that share a known seed "
-                "have no joint guarantee: this total is what the same runs cost without seeds."
-            )
-        if self.runs > 1:
-            costs = ", ".join(
-                f"{format_epsilon(cost, 3)} ({distribution})"
-                for distribution, cost in self.repeat_and_select.items()
-            )
-            # The theorem needs the runs that lost, and their number, to stay secret.
-            toward = " toward those who see only that model, but not toward the server"
-            found.append(
-                f"Not what was done: a secret, random number of runs with mean {self.runs:,}, "
-                f"releasing only the best, would cost {epsilon} = {costs}"
-                f"{'' if self.trusts_the_server else toward}."
-            )
-        return [*found, "Scores get no noise: no ε covers them, or a choice made by them."]
-
-
-def tuning_cost(charges: Sequence[Charge]) -> TuningCost:
-    """The cost of releasing every run, at the smallest δ that any of them has."""
-    delta = min(charge.plan.delta for charge in charges)
-    is_seeded = any(charge.seed is not None for charge in charges)
-    conditions = dict.fromkeys(reason for charge in charges for reason in charge.conditions)
-    cost = TuningCost(len(charges), delta, is_seeded, tuple(conditions))
-    if refusal := _refusal(charges):
-        return dataclasses.replace(cost, refusal=refusal)
-
-    def epsilon(divergences: Sequence[float]) -> float:
-        return float(library.compute_epsilon(_ORDERS, divergences, delta)[0])
-
-    counts = collections.Counter((charge.plan, charge.rounds) for charge in charges)
-    curves = np.array([_divergences(plan, rounds) for plan, rounds in counts])
-    # Papernot and Steinke 2022, Theorems 2 and 6, for the costliest run. The library's public
-    # route takes an event, and would need minutes for a plan with many noise levels.
-    selected = {
-        name: library._compute_rdp_repeat_and_select(_ORDERS, curves.max(axis=0), cost.runs, shape)
-        for name, shape in _COUNT_SHAPES.items()
+def cost(charged: list[tuple[Run, int]]) -> tuple[float, list[str]]:
+    """The ε of releasing so many rounds of each run, at their smallest δ, and sentences on it."""
+    runs = [run for run, _ in charged]
+    counts = collections.Counter((run.plan, rounds) for run, rounds in charged)
+    adjacencies = {(plan.unit, plan.trust, plan.sampler) for plan, _ in counts}
+    refusals = {
+        "no run has started": not runs,
+        "a run is not private": any(run.epsilon == math.inf for run in runs),
+        "a run's noise reacts, and its filter bounds one order": any(
+            r.record["react"] for r in runs
+        ),
+        "the runs differ in unit, trust or sampler": len(adjacencies) > 1,
+        "the runs differ in their data or in who the clients are": len({*map(_whose, runs)}) > 1,
     }
-    return dataclasses.replace(
-        cost,
-        epsilon=epsilon(np.dot(list(counts.values()), curves)),
-        repeat_and_select={name: epsilon(curve) for name, curve in selected.items()},
-        trusts_the_server=(charges[0].plan.unit, charges[0].plan.trust) == ("client", "central"),
+    for reason in filter(refusals.get, refusals):
+        return math.inf, [f"No joint guarantee, so the total ε is inf: {reason}."]
+
+    delta = min(plan.delta for plan, _ in counts)
+    ledgers = [plan.ledger.part(slice(rounds)) for plan, rounds in counts]
+    # Each curve is that of the client whose privacy loss is largest.
+    curves = np.array(
+        [[rdp.divergences(each, a)[:, -1].max() for a in _ORDERS] for each in ledgers]
     )
+    # Theorems 2 and 6 of that paper, for the costliest run. The library's public route takes an
+    # event, and would need minutes for a plan with many noise levels.
+    repeated = library._compute_rdp_repeat_and_select
+    ways = [np.dot([*counts.values()], curves)]
+    ways += [repeated(_ORDERS, curves.max(axis=0), len(runs), shape) for shape in _COUNT_SHAPES]
+    totals = [float(library.compute_epsilon(_ORDERS, curve, delta)[0]) for curve in ways]
+    total, logarithmic, geometric, poisson = (format_epsilon(each, 3) for each in totals)
+
+    conditions = [*dict.fromkeys(reason for run in runs for reason in run.conditions)]
+    said = [
+        f"Tuning cost: {'conditional ' * bool(conditions)}ε = {total} at δ = {delta:g} for the "
+        f"{len(runs):,} runs together, by RDP composition.",
+        conditional_note(conditions) if conditions else "",
+        _KNOWN_SEED * any(run.record["seed"] is not None for run in runs),
+        f"Not what was done: a secret, random number of runs with that mean would cost "
+        f"{logarithmic} (logarithmic), {geometric} (geometric) or {poisson} (Poisson), but only "
+        "toward those who see the best run alone, which a server does not.",
+        "Scores get no noise: no ε covers them, or a choice made by them.",
+    ]
+    return totals[0], list(filter(None, said))
 
 
-def _refusal(charges: Sequence[Charge]) -> str | None:
-    if any(plan.epsilon() == math.inf for plan in {charge.plan for charge in charges}):
-        return "a run is not private"
-    if any(charge.reacts for charge in charges):
-        return "a run's noise reacts, and its filter bounds one Rényi order only"
-    if len({charge.plan.unit for charge in charges}) > 1:
-        return "they differ in the unit that they protect"
-    if len({charge.plan.trust for charge in charges}) > 1:
-        return "they differ in whom they trust, and so in adjacency"
-    if len({charge.plan.sampler for charge in charges}) > 1:
-        return "they differ in their sampler, and so in adjacency"
-    if len({charge.population for charge in charges}) > 1:
-        return "they differ in their data or in who the clients are"
-    return None
+def _whose(run: Run) -> str:
+    """Equal for runs that protect the same units.
 
-
-def _divergences(plan: Plan, rounds: int) -> list[float]:
-    """The Rényi divergence at each order, for the client whose privacy loss is largest."""
-    ledger = plan.ledger.part(slice(rounds))
-    return [float(rdp.divergences(ledger, order)[:, -1].max()) for order in _ORDERS]
+    An example or a person is the same under any partition, but another one makes other clients.
+    """
+    options = run.record["data_options"] | {"conditions": run.conditions}
+    names = ["person_column"] if run.record["unit"] == "person" else []
+    if run.record["unit"] == "client":
+        names = ["clients", "partition", "client_column", "person_column", "exact_ids"]
+        if "partition" in options:  # the conditions say what a simulated split has read
+            names += ["split_seed", "test_fraction", "conditions"]
+        if "examples_per_client" in options:  # which rows are repeated depends on the hold-out
+            names += ["examples_per_client", "val_fraction", "folds", "fold"]
+    return repr([run.record["data"], *map(options.get, names)])

@@ -259,7 +259,7 @@ def _with_smallest_cohort(draft: Plan, epsilon: float, ratio: float) -> Plan:
 
     if at(draft.clients).epsilon() > epsilon:
         needed = search.round_up(_least_ratio(draft, epsilon), 2)
-        raise UsageError(f"No cohort meets ε = {epsilon:g}. Raise the noise ratio to {needed:g}.")
+        raise UsageError(f"No cohort meets ε = {epsilon:g}. Raise the ratio to {needed:g}.")
     # Bisection returns a cohort that it has checked, or else everyone.
     smaller = range(1, draft.clients)
     return at(1 + bisect.bisect_left(smaller, True, key=lambda m: at(m).epsilon() <= epsilon))

@@ -1,27 +1,26 @@
 """Muting what TensorFlow prints whatever its log level."""
 
 import contextlib
-import functools
 import importlib
 import os
+import sys
 from collections.abc import Iterator
-from pathlib import Path
+from typing import Any
 
 
 @contextlib.contextmanager
 def stderr_muted() -> Iterator[None]:
-    original = os.dup(2)
+    original, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 2)
+    os.close(nowhere)
     try:
-        with Path(os.devnull).open("wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
         yield
     finally:
         os.dup2(original, 2)
         os.close(original)
 
 
-@functools.cache
-def load_keras() -> None:
+def load_keras() -> Any:
     """Call it before any import that needs Keras: TensorFlow logs before it reads its level."""
-    with stderr_muted():
-        importlib.import_module("keras")
+    with contextlib.nullcontext() if "keras" in sys.modules else stderr_muted():
+        return importlib.import_module("keras")

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from tffdp import UsageError, tff
-from tffdp.tff_runtime import importing, worker
+from tffdp.tff_runtime import worker
 
 QUICK = {"engine": "tff", "model": "linear", "noise": 1, "cohort": 3}
 
@@ -97,7 +97,7 @@ def test_the_worker_listens_only_on_a_private_unix_socket(tmp_path, monkeypatch)
 
 @pytest.mark.parametrize(
     ("addresses", "cause"),
-    [(0, "off the network"), (2, "off the network"), (1, "exited with status 3")],
+    [(0, "off the network"), (2, "off the network"), (1, "exit status: 3")],
 )
 def test_a_worker_that_is_unknown_or_exits_is_an_error(tmp_path, monkeypatch, addresses, cause):
     program = b"#!/bin/sh\nexit 3\n" + b"#" * 300 + b"\0[::]:\0" * addresses
@@ -155,12 +155,8 @@ def test_a_secure_sum_is_simulated_with_its_range():
             total([3, 8])
 
 
-def test_without_tff_the_error_says_how_to_get_it(monkeypatch):
-    monkeypatch.setattr(
-        importing.importlib.util, "find_spec", lambda name: name != "tensorflow_federated"
-    )
-    with pytest.raises(UsageError, match="--no-deps --ignore-requires-python tensorflow-federated"):
-        importing._require_installed()
-    monkeypatch.setattr(importing.platform, "machine", lambda: "arm64")
-    with pytest.raises(ImportError, match="cannot have it"):
-        importing._require_installed()
+@pytest.mark.slow
+def test_without_tff_the_error_says_how_to_get_it():
+    program = "import sys; sys.modules['tensorflow_privacy'] = None; from tffdp import tff"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "TffUnavailable" in result.stderr and "--no-deps" in result.stderr

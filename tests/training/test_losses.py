@@ -1,7 +1,5 @@
 """`loss=`, `metrics=` and `class_weight=`, against Keras's own training, and unusual models."""
 
-import warnings
-
 import keras
 import numpy as np
 import pytest
@@ -126,16 +124,6 @@ def test_a_threshold_of_zero_is_for_logits(train, one_client):
     assert run.record["test_recall"] == pytest.approx(scores.recall_score(Y, guesses))
 
 
-def test_a_named_models_logits_in_a_loss_of_probabilities_are_warned_of(job_of, one_client):
-    def cross_entropy(**options):
-        return lambda y, output: losses.sparse_categorical_crossentropy(y, output, **options)
-
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        job_of(one_client, model="logistic", loss=cross_entropy(from_logits=True), **ONE_STEP)
-    with pytest.warns(UserWarning, match="named models give logits"):
-        job_of(one_client, model="logistic", loss=cross_entropy(), **ONE_STEP)
-
-
 def test_a_saturated_sigmoid_keeps_its_gradient(job_of, one_client):
     network = job_of(one_client, model=dense(1, "sigmoid"), class_weight={0: 1})[1].network
     weights, x = np.float32([20, 0, 0, 0, 0]), np.float32([[1, 0, 0, 0]])
@@ -205,7 +193,7 @@ def stateful():
     [
         ({"model": lambda: OwnStep([layers.Dense(2)])}, "its own train_step"),
         ({"model": with_two_inputs}, "2 inputs"),
-        ({"model": lambda: Head(2)}, "save your Head .* get_config"),
+        ({"model": lambda: Head(2)}, "could not save .* Head"),
         ({"model": stateful}, "stateful"),
         ({"model": spectral}, "SpectralNormalization"),
         ({"model": lambda: GivesDict(2)}, "one tensor"),

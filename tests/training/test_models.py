@@ -107,7 +107,7 @@ def test_pca_is_part_of_the_model_and_of_the_statement(train):
     ("stack", "cause"),
     [
         ([(64,), layers.BatchNormalization(name="bn"), layers.Dense(10)], "layer bn"),
-        ([(784,), layers.Dense(10)], "takes inputs of shape"),
+        ([(784,), layers.Dense(10)], r"does not fit .*784"),
         ([(64,), layers.Dense(9)], "has 10 classes"),
         ([(64,), layers.Dense(10, trainable=False)], "no trainable"),
         ([(64,), layers.Dense(10, kernel_constraint="non_neg")], "constraint"),

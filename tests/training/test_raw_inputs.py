@@ -21,7 +21,7 @@ def load(table, **options):
 
 def assert_all_agree(run, table, inputs):
     """Returns the accuracy that they agree on."""
-    logits = keras.saving.load_model(run.model_path)(inputs).numpy()
+    logits = np.asarray(keras.saving.load_model(run.model_path)(inputs))
     losses = keras.losses.sparse_categorical_crossentropy(LABELS, logits, from_logits=True)
     assert np.mean(losses) == pytest.approx(run.test_loss, abs=1e-5)
     assert np.array_equal(run.predict(table).astype(int), logits.argmax(axis=1))

@@ -19,49 +19,40 @@ def _dense(*widths: int, dropout: float = 0.0) -> Layers:
     return stack
 
 
-def _channels_last(shape: tuple[int, ...]) -> layers.Layer:
-    return layers.Reshape((*shape[:2], math.prod(shape[2:])))
+def _image(shape: tuple[int, ...], *stack: layers.Layer) -> Layers:
+    """A grey image may come with no axis for its channel."""
+    return [layers.Reshape((*shape[:2], math.prod(shape[2:]))), *stack]
 
 
 def _cnn(shape: tuple[int, ...]) -> Layers:
-    return [
-        _channels_last(shape),
-        layers.Conv2D(32, 3, activation="relu"),
-        layers.Conv2D(64, 3, activation="relu"),
-        layers.MaxPooling2D(),
-        layers.Dropout(0.25),
-        *_dense(128, dropout=0.5),
-    ]
+    convolutions = [layers.Conv2D(filters, 3, activation="relu") for filters in (32, 64)]
+    pooling = [layers.MaxPooling2D(), layers.Dropout(0.25)]
+    return _image(shape, *convolutions, *pooling, *_dense(128, dropout=0.5))
 
 
 def _cnn_cifar(shape: tuple[int, ...]) -> Layers:
-    return [
-        _channels_last(shape),
-        layers.Conv2D(64, 5, padding="same", activation="relu"),
-        layers.MaxPooling2D(),
-        layers.Conv2D(64, 5, padding="same", activation="relu"),
-        layers.MaxPooling2D(),
-        *_dense(200),
-    ]
+    first, second = (layers.Conv2D(64, 5, padding="same", activation="relu") for _ in range(2))
+    return _image(shape, first, layers.MaxPooling2D(), second, layers.MaxPooling2D(), *_dense(200))
 
 
 def _cnn_small(shape: tuple[int, ...]) -> Layers:
-    return [
-        _channels_last(shape),
-        layers.Conv2D(16, 8, strides=2, padding="same", activation="tanh"),
-        layers.MaxPooling2D(),
-        layers.Conv2D(32, 4, strides=2, padding="same", activation="tanh"),
-        layers.Flatten(),
-        layers.Dense(32, activation="tanh"),
-    ]
+    first = layers.Conv2D(16, 8, strides=2, padding="same", activation="tanh")
+    second = layers.Conv2D(32, 4, strides=2, padding="same", activation="tanh")
+    head = [layers.Flatten(), layers.Dense(32, activation="tanh")]
+    return _image(shape, first, layers.MaxPooling2D(), second, *head)
 
 
 def _groupnorm(shape: tuple[int, ...]) -> Layers:
-    stack = [_channels_last(shape)]
+    stack = _image(shape)
     for filters in (32, 64):
         stack += [layers.Conv2D(filters, 3, padding="same"), layers.GroupNormalization(8)]
         stack += [layers.ReLU(), layers.AveragePooling2D(2)]
     return [*stack, layers.Flatten()]
+
+
+def _mlp_512(shape: tuple[int, ...]) -> Layers:
+    """It starts with MNIST's standardisation."""
+    return [layers.Rescaling(1 / 0.3081, -0.1307 / 0.3081), *_dense(512, 256, 128, dropout=0.2)]
 
 
 ARCHITECTURES: dict[str, Callable[[tuple[int, ...]], Layers]] = {
@@ -69,10 +60,7 @@ ARCHITECTURES: dict[str, Callable[[tuple[int, ...]], Layers]] = {
     "thesis": lambda shape: [layers.Rescaling(-1.0, offset=1.0), *_dense(200, 200)],
     "mlp": lambda shape: _dense(200, 200),
     "mlp-600": lambda shape: _dense(600, 100),
-    "mlp-512": lambda shape: [
-        layers.Rescaling(1 / 0.3081, offset=-0.1307 / 0.3081),
-        *_dense(512, 256, 128, dropout=0.2),
-    ],
+    "mlp-512": _mlp_512,
     "logistic": lambda shape: _dense(),
     "linear": lambda shape: [layers.Flatten(), layers.UnitNormalization()],
     "hidden": lambda shape: [layers.Flatten(), layers.UnitNormalization(), *_dense(200)],

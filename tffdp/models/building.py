@@ -2,25 +2,28 @@
 
 import contextlib
 import itertools
-import math
 import random
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
+from keras import layers
 
 from tffdp import seeds
 from tffdp.data import FederatedData
 from tffdp.errors import UsageError, first_line, one_of
-from tffdp.models import IMAGE_MODELS, NAMED_MODELS, TEXT_MODELS, AnyModel, checks, scaling, text
+from tffdp.models import IMAGE_MODELS, NAMED_MODELS, TEXT_MODELS, AnyModel, scaling, text
 from tffdp.models.architectures import ARCHITECTURES
 from tffdp.models.encoding import taking_raw_inputs
 from tffdp.models.frameworks import framework
 from tffdp.models.tasks import task_of
 from tffdp.paths import write_whole
+
+_KEEP_STATISTICS = (layers.BatchNormalization, layers.SpectralNormalization)
 
 
 def build(model: AnyModel, data: FederatedData, seed: int | None) -> keras.Model:
@@ -30,16 +33,16 @@ def build(model: AnyModel, data: FederatedData, seed: int | None) -> keras.Model
     with _seeded_initializers(seed):
         own = _named(model, data, shape) if isinstance(model, str) else _users(model, data, shape)
     wanted = own.inputs[0].shape[1:] if getattr(own, "inputs", None) else shape
-    if None not in wanted and math.prod(wanted) != math.prod(shape):
-        raise UsageError(f"The model takes inputs of shape {wanted}; {data.name} has {shape}.")
-    checks.codes_fit(layers_in_line(own), data)
+    _check_codes(layers_in_line(own), data)
     with _fitting(data), scaling.in_float32():
         stack = scaling.before(None if isinstance(model, str) else own, data)
         if None not in wanted and wanted != shape:
-            stack.append(keras.layers.Reshape(wanted))
+            stack.append(layers.Reshape(wanted))  # or it fails, and names both shapes
         whole = keras.Sequential([keras.Input(data.shape), *stack, own, *scaling.after(data)])
-    checks.after_fitting(whole)
-    task.check_output(whole.output_shape, data)
+    _check_whole(whole)
+    if not task.fits(shape := whole.output_shape, data):
+        needed = task.wanted.format(len(data.classes))
+        raise UsageError(f"The model's output has shape {shape}, but {data.name} needs {needed}.")
     return whole
 
 
@@ -53,26 +56,24 @@ def _named(name: str, data: FederatedData, shape: tuple[int, ...]) -> keras.Mode
     with _fitting(data), scaling.in_float32():
         if is_text:
             return getattr(text, name)(shape[0], len(data.classes))
-        output = keras.layers.Dense(len(data.classes) or 1)
+        output = layers.Dense(len(data.classes) or 1)
         if data.task == "regression":  # start from the target's centre, and keep each row's length
             output.kernel_initializer = keras.initializers.Zeros()
             name = "logistic" if name == "linear" else name
         return keras.Sequential([keras.Input(shape), *ARCHITECTURES[name](shape), output])
 
 
-def _users(given: AnyModel, data: FederatedData, shape: tuple[int, ...]) -> keras.Model:
+def _users(given: Any, data: FederatedData, shape: tuple[int, ...]) -> keras.Model:
     is_new = callable(given) and not hasattr(given, "get_config")
-    model = original = given() if is_new else given  # type: ignore[operator]
-    checks.before_fitting(model)
+    model = original = given() if is_new else given
+    _check_given(model)
     if not model.built:  # building the caller's own would give every later run these weights
         with contextlib.suppress(TypeError, ValueError):
             copy = keras.models.clone_model(model)
             model = copy if type(copy) is type(model) else model  # not so a Sequential's subclass
         if model is given:
-            raise UsageError(
-                f"Keras cannot copy your {type(model).__name__}, which is not yet built. Give a "
-                f"function that returns it, as in model=lambda: {type(model).__name__}(...)."
-            )
+            name = type(model).__name__
+            raise UsageError(f"Keras cannot copy your {name}. Give model=lambda: {name}(...).")
         with _fitting(data):
             model(np.zeros((1, *shape), np.float32))
     if type(model).__name__ == "Functional" and keras.tree.is_nested(model.output):
@@ -92,17 +93,13 @@ def save(model: keras.Model, weights: list[np.ndarray], data: FederatedData, pat
 @contextlib.contextmanager
 def holding(model: keras.Model, weights: Sequence[np.ndarray]) -> Iterator[None]:
     """Lends the model these trainable weights, and then puts its own back."""
-    own = [variable.numpy() for variable in model.trainable_variables]
+    variables = model.trainable_variables
+    own = [variable.numpy() for variable in variables]
     try:
-        _assign(model, weights)
+        keras.tree.map_structure(keras.Variable.assign, variables, list(weights))
         yield
     finally:
-        _assign(model, own)
-
-
-def _assign(model: keras.Model, weights: Sequence[np.ndarray]) -> None:
-    for variable, value in zip(model.trainable_variables, weights, strict=True):
-        variable.assign(value)
+        keras.tree.map_structure(keras.Variable.assign, variables, own)
 
 
 def layers_in_line(model: keras.Layer) -> list[keras.Layer]:
@@ -115,7 +112,7 @@ def layers_in_line(model: keras.Layer) -> list[keras.Layer]:
         )
     if not is_line:
         return [model]
-    inner = [layer for layer in model.layers if not isinstance(layer, keras.layers.InputLayer)]
+    inner = [layer for layer in model.layers if not isinstance(layer, layers.InputLayer)]
     return [layer for each in inner for layer in layers_in_line(each)]
 
 
@@ -138,3 +135,51 @@ def _fitting(data: FederatedData) -> Iterator[None]:
     except (ValueError, TypeError) as error:
         misfit = f"The model does not fit {data.name}, whose inputs have shape {data.shape}"
         raise UsageError(f"{misfit}: {first_line(error)}") from error
+
+
+# Refusing, with the cause, a model that would not be trained as its author means.
+
+
+def _check_given(model: keras.Model) -> None:
+    if not isinstance(model, keras.Model):
+        wanted = "a name, a Keras 3 model (not tf_keras) or a function that returns one"
+        raise UsageError(f"model must be {wanted}, not {type(model).__name__}.")
+    for kind in ("inputs", "outputs"):
+        if (count := len(getattr(model, kind, None) or ())) > 1:
+            raise UsageError(f"The model has {count} {kind}. Join them into one.")
+    for method in ("train_step", "compute_loss"):
+        if getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method):
+            raise UsageError(f"The model has its own {method}. Give loss= or algorithm= instead.")
+    try:
+        model.get_config()
+    except NotImplementedError as error:
+        raise UsageError(f"Keras could not save your model. {first_line(error)}") from error
+
+
+def _check_whole(model: keras.Sequential) -> None:
+    if keras.tree.is_nested(model._functional.output):
+        raise UsageError("The model's output must be one tensor, and not a dict or a list.")
+    if not model.trainable_variables:
+        raise UsageError("The model has no trainable weights.")
+    for variable in model.trainable_variables:
+        if variable.dtype != "float32" or variable.constraint:
+            raise UsageError(f"{variable.path} must be float32, and have no constraint.")
+    # What a layer keeps would carry one client's examples to another, so no call may write it.
+    for layer in model._flatten_layers():
+        keeps_statistics = isinstance(layer, _KEEP_STATISTICS) and layer.trainable
+        if keeps_statistics or getattr(layer, "stateful", False):
+            raise UsageError(
+                f"The layer {layer.name} ({type(layer).__name__}) keeps a state between batches. "
+                "Use LayerNormalization, GroupNormalization, trainable=False or stateful=False."
+            )
+
+
+def _check_codes(in_line: list[keras.Layer], data: FederatedData) -> None:
+    """For an Embedding, TensorFlow would fail in mid-run, and JAX would use another row."""
+    first = next((e for e in in_line if not isinstance(e, layers.Flatten | layers.Reshape)), None)
+    if isinstance(first, layers.Embedding):
+        codes, last = np.asarray(data.train.features), first.input_dim - 1
+        is_mixed = data.preprocessing and data.preprocessing.components is not None
+        is_in_range = codes.dtype != np.uint8 and 0 <= codes.min() <= codes.max() <= last
+        if is_mixed or not is_in_range or (codes % 1).any():
+            raise UsageError(f"{first.name} takes whole numbers from 0 to {last:,}, with no pca.")

@@ -80,7 +80,8 @@ def _numbers(x: KerasTensor, columns: Sequence[Column]) -> KerasTensor:
 def _indicators(cells: KerasTensor, column: Column) -> KerasTensor:
     """The place -1, of a category that is not known, gives all zeros."""
     gaps = () if column.fill is None else ("", *(column.missing or ()))
-    places = dict.fromkeys(gaps, column.fill) | {c: i for i, c in enumerate(column.categories)}
+    known = {category: place for place, category in enumerate(column.categories or ())}
+    places = dict.fromkeys(gaps, column.fill) | known
     unknown = "?" * (max(map(len, places)) + 1)  # Keras's own token, [UNK], could be a category
     found = keras.layers.StringLookup(vocabulary=list(places), oov_token=unknown)(cells)
     return ops.one_hot(ops.take(np.array([-1, *places.values()], np.int32), found), column.width)

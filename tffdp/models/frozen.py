@@ -1,21 +1,21 @@
 """A model's frozen first layers, such as a pretrained backbone, are computed once for each row."""
 
 import contextlib
-import dataclasses
 import functools
 import math
 import zlib
 from collections.abc import Hashable
+from dataclasses import replace
 
 import keras
 import numpy as np
-from keras import ops
+from keras import Model, ops
 
 from tffdp import threads
 from tffdp.data import Clients, FederatedData
 from tffdp.models import FEATURE_NORM, scaling
 from tffdp.models.frameworks import Tensor, framework
-from tffdp.models.network import configuration
+from tffdp.models.network import Array, configuration
 from tffdp.models.tasks import probing
 
 _BATCH = 64
@@ -27,8 +27,8 @@ _latest: dict[Hashable, np.ndarray] = {}  # a sweep trains on the same features 
 
 
 def computed_once(
-    model: keras.Model, data: FederatedData, device: str, *, is_ours: bool, in_16_bits: bool
-) -> tuple[keras.Model, FederatedData]:
+    model: Model, data: FederatedData, device: str, *, is_ours: bool, in_16_bits: bool
+) -> tuple[Model, FederatedData]:
     """The part of a model from `building.build` that trains, and the data as that part sees it."""
     own = next(layer for layer in model.layers if layer.trainable_variables)
     with scaling.in_float32():
@@ -40,21 +40,19 @@ def computed_once(
         trained = keras.Sequential([keras.Input(stage.output_shape[1:]), *unpacking, *rest])
     # A user's model is known only as the object that it is.
     layers = configuration(stage) if is_ours else (own, data.preprocessing, data.columns)
-    splits, by_array = {}, {}
-    for name in ("train", "validation", "test"):
-        clients = getattr(data, name)
-        if id(clients.features) not in by_array:  # the three usually share one array
-            arrays = map(np.ascontiguousarray, (clients.features, *stage.get_weights()))
-            key = (layers, is_packed, device, *((a.shape, zlib.crc32(a.data)) for a in arrays))
-            if key not in _latest:
-                _latest.clear()
-                _latest[key] = _features(stage, clients, device, is_ours, is_packed)
-            by_array[id(clients.features)] = _latest[key]
-        splits[name] = dataclasses.replace(clients, features=by_array[id(clients.features)])
-    return trained, dataclasses.replace(data, **splits)
+    splits, features = {name: getattr(data, name) for name in ("train", "validation", "test")}, {}
+    for place, clients in {id(each.features): each for each in splits.values()}.items():
+        arrays = map(np.ascontiguousarray, (clients.features, *stage.get_weights()))
+        key = (layers, is_packed, device, *((a.shape, zlib.crc32(a.data)) for a in arrays))
+        if key not in _latest:
+            _latest.clear()
+            _latest[key] = _features(stage, clients, device, is_ours, is_packed)
+        features[place] = _latest[key]  # the three parts usually share one array
+    splits = {n: replace(part, features=features[id(part.features)]) for n, part in splits.items()}
+    return trained, replace(data, **splits)
 
 
-def _split(model: keras.Model, data: FederatedData, is_ours: bool) -> tuple | None:
+def _split(model: Model, data: FederatedData, is_ours: bool) -> tuple | None:
     """The longest frozen start that is worth keeping, as a model, and the layers after it."""
     pieces = _pieces(model)
     trained = [id(variable) for variable in model.trainable_variables]
@@ -78,14 +76,14 @@ def _pieces(layer: keras.Layer) -> list[keras.Layer]:
         for depth in sorted(layer._nodes_by_depth):
             for node in layer._nodes_by_depth[depth]:
                 if len(node.outputs) == 1 and not node.is_input:
-                    start = keras.Model(layer.input, node.outputs[0])
+                    start = Model(layer.input, node.outputs[0])
                     if start.weights and not start.trainable_variables:
                         with contextlib.suppress(ValueError):  # some later layer goes around it
-                            return [start, keras.Model(node.outputs[0], layer.outputs[0])]
+                            return [start, Model(node.outputs[0], layer.outputs[0])]
     return [layer]
 
 
-def _can_be_kept(stage: keras.Model, data: FederatedData) -> bool:
+def _can_be_kept(stage: Model, data: FederatedData) -> bool:
     """It must be narrow, draw nothing at random, pass on no mask and treat each row alone."""
     shape = stage.output_shape[1:]
     if None in shape or math.prod(shape) > max(_MOST_FEATURES, math.prod(data.shape)):
@@ -93,17 +91,14 @@ def _can_be_kept(stage: keras.Model, data: FederatedData) -> bool:
     x = probing.made_up_inputs(data.shape, 2)
     with keras.StatelessScope():
         in_training, alone = stage(x, training=True), stage(x[:1], training=False)
-    has_mask = getattr(alone, "_keras_mask", None) is not None or any(
-        getattr(layer, "mask_zero", False) for layer in stage._flatten_layers()
-    )
+    masks = (getattr(layer, "mask_zero", False) for layer in stage._flatten_layers())
+    has_mask = getattr(alone, "_keras_mask", None) is not None or any(masks)
     in_training, alone = (np.asarray(a, np.float32) for a in (in_training, alone))
     is_same = np.allclose(in_training[:1], alone, atol=1e-3 * np.abs(alone).max())
     return is_same and not has_mask and len(stage.variables) == len(stage.weights)
 
 
-def _features(
-    stage: keras.Model, clients: Clients, device: str, is_ours: bool, is_packed: bool
-) -> np.ndarray:
+def _features(stage: Model, clients: Clients, device: str, is_ours: bool, is_packed: bool) -> Array:
     """Every batch has one shape, since in a shorter one a row could be rounded differently."""
 
     def alone(row: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ The methods on tensors are what the compiled backends trace. The methods on NumP
 one of them each, and are what an algorithm calls through `client.gradient`.
 """
 
-import dataclasses
+import copy
 import functools
 import json
 import re
@@ -22,6 +22,7 @@ from tffdp.models.tasks.objective import Objective
 from tffdp.privacy.clipping import Clipper
 
 Array = np.ndarray
+Summed = tuple[Array, Tally]
 Program = Callable[..., Tensors]
 _MOST_FLOATS_AT_ONCE = 2**22  # of per-example gradients
 _MOST_EXAMPLES_AT_ONCE = 256
@@ -50,7 +51,7 @@ class Network:
     def share_programs(self) -> None:
         """Reuses what an equal network has compiled, as in a sweep. Only for named models."""
         frozen = tuple(zlib.crc32(each.tobytes()) for each in self._frozen if each is not None)
-        objective = dataclasses.replace(self.objective, metrics=())
+        objective = self.objective._replace(metrics=())
         self._compiled = _programs(configuration(self.model), frozen, objective, self.device)
 
     # On NumPy arrays, with the weights as one flat vector.
@@ -63,9 +64,7 @@ class Network:
         """The model's output, the predictions, each label's loss, and which labels count."""
         return [np.asarray(each) for each in self.compiled(_evaluate)(weights=weights, x=x, y=y)]
 
-    def gradient(
-        self, weights: Array, x: Array, y: Array, random: Generator | None
-    ) -> tuple[Array, Tally]:
+    def gradient(self, weights: Array, x: Array, y: Array, random: Generator | None) -> Summed:
         """The gradient of the batch's mean loss. With no `random`, dropout is off."""
         seed = None if random is None else layer_seed(random)
         gradient, sums = self.compiled(_gradient)(weights=weights, x=x, y=y, seed=seed)
@@ -73,7 +72,7 @@ class Network:
 
     def clipped_gradient_sum(
         self, weights: Array, x: Array, y: Array, random: Generator, clipper: Clipper, clip: float
-    ) -> tuple[Array, Tally]:
+    ) -> Summed:
         """The sum of each example's gradient, clipped. One that is not finite counts as zero."""
         total, tally = np.zeros_like(weights), Tally()
         program = self.compiled(_clipped_sum, clipper)
@@ -106,20 +105,13 @@ class Network:
         return ops.cast(output, "float32"), penalty
 
     def batch_gradient(
-        self,
-        weights: Tensors,
-        x: Tensor,
-        y: Tensor,
-        seed: Tensor | None,
-        is_real: Tensor | None = None,
-        *,
-        is_weighted: bool = True,
+        self, weights: Tensors, x: Tensor, y: Tensor, seed: Tensor, is_real: Tensor = None
     ) -> tuple[Tensors, Tensor]:
         """The gradient of the batch's mean loss, and the sums of a `Tally`."""
 
         def objective(weights: Tensors) -> tuple[Tensor, Tensor]:
             output, penalty = self.output(weights, x, seed)
-            loss, sums = self.objective.of_batch(output, y, is_real, is_weighted=is_weighted)
+            loss, sums = self.objective.of_batch(output, y, is_real)
             return loss + penalty, sums
 
         return framework().gradient(objective, weights)
@@ -138,8 +130,10 @@ class Network:
 
         # Each example is a batch of its own, so that no layer or loss can mix one with another.
         def alone(x: Tensor, y: Tensor, seed: Tensor) -> tuple[Tensors, Tensor]:
-            return self.batch_gradient(weights, x[None], y[None], seed, is_weighted=False)
+            return unweighted.batch_gradient(weights, x[None], y[None], seed)
 
+        unweighted = copy.copy(self)  # the classes' weights follow the clip
+        unweighted.objective = self.objective._replace(class_weights=None)
         parts, sums = framework().for_each(alone, x, y, seeds)
         total, _ = sum_of_clipped(parts, clipper, clip, is_real, self.objective.example_weights(y))
         return total, ops.sum(ops.where(is_real[:, None], sums, 0.0), axis=0)

@@ -26,10 +26,8 @@ class Saved:
             with warnings.catch_warnings(action="ignore"):
                 loaded = keras.saving.load_model(file, compile=False)
         except (ImportError, OSError, TypeError, ValueError) as error:
-            raise UsageError(
-                f"Keras cannot load {file}. Layers of your own must be registered with "
-                f"keras.saving.register_keras_serializable. {first_line(error)}"
-            ) from error
+            hint = "Layers of your own need keras.saving.register_keras_serializable."
+            raise UsageError(f"Keras cannot load {file}. {hint} {first_line(error)}") from error
         # Any other kind of model is one that `saving` has put in front, to encode raw inputs.
         self.model = loaded if isinstance(loaded, keras.Sequential) else loaded.layers[-1]
         may_be = TASKS[task].has_classes and not is_named

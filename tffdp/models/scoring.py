@@ -8,9 +8,10 @@ from keras import ops
 
 from tffdp import threads
 from tffdp.data import Clients, FederatedData
-from tffdp.models.network import Network
+from tffdp.models.network import Array, Network
 
-Columns = dict[str, np.ndarray]
+Columns = dict[str, Array]
+Scores = dict[str, float]
 _MOST_ROWS = 512  # in a batch
 _MOST_OUTPUTS = 2**22  # in a batch: a row of text has one for each place and each possible token
 
@@ -21,11 +22,11 @@ def batches(network: Network, rows: np.ndarray) -> list[np.ndarray]:
 
 
 def by_label(
-    network: Network, weights: np.ndarray, clients: Clients, *, with_predictions: bool = False
+    network: Network, weights: Array, clients: Clients, keeps_all: bool = False
 ) -> Columns:
     """For each label that counts: its `example` (a place in `clients.rows`), `loss` and score.
 
-    It also feeds the user's metrics.
+    With `keeps_all`, it has the `predictions` too. It also feeds the user's metrics.
     """
 
     def evaluate(places: np.ndarray) -> list[np.ndarray]:
@@ -34,27 +35,25 @@ def by_label(
             return [places, y, *network.evaluate(weights, network.prepare(x), y)]
 
     tasks = [functools.partial(evaluate, b) for b in batches(network, np.arange(len(clients.rows)))]
-    parts = []
-    for places, y, output, predictions, losses, counts in threads.in_order(tasks, width=len(tasks)):
+    parts, results = [], threads.in_order(tasks, width=max(len(tasks), 1))
+    for places, y, output, predictions, losses, counts in results:
         found = {"label": y, "loss": losses} | network.objective.task.of_each_label(predictions, y)
-        found |= {"predictions": predictions} if with_predictions else {}
+        found |= {"predictions": predictions} if keeps_all else {}
         counted = {name: each[counts] for name, each in found.items()}
         parts.append({"example": places[counts.nonzero()[0]], **counted})
         for metric in network.objective.metrics:
             metric(*(ops.convert_to_tensor(a[counts]) for a in (y, output, predictions)))
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return (
+        {name: np.concatenate([part[name] for part in parts]) for name in parts[0]} if parts else {}
+    )
 
 
-def score(
-    network: Network, weights: np.ndarray, clients: Clients, data: FederatedData
-) -> dict[str, float]:
+def score(network: Network, weights: Array, clients: Clients, data: FederatedData) -> Scores:
     """The scores over all the rows of these clients, by their columns' names without a prefix."""
-    if not len(clients.rows):
-        return {"acc": math.nan, "loss": math.nan}
     has_more = data.task == "regression" or (data.task == "classification" and not data.is_image)
-    found = by_label(network, weights, clients, with_predictions=has_more)
-    labels, objective = found["label"], network.objective
-    if not len(labels):  # all padding
+    found = by_label(network, weights, clients, keeps_all=has_more)
+    labels, objective = found.get("label", ()), network.objective
+    if not len(labels):  # no rows, or only padding
         return {"acc": math.nan, "loss": math.nan}
     scores = {"acc": found["acc"].mean()} if objective.task.has_classes else {}
     if has_more:

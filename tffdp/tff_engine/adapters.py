@@ -1,14 +1,15 @@
 """The kit's models and data, in the forms that TFF takes."""
 
-import contextlib
 import functools
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
+from numpy.random import Generator
 
 from tffdp import seeds
 from tffdp.data import Clients, FederatedData
@@ -21,14 +22,11 @@ from tffdp.privacy.samplers import shuffled_batches
 from tffdp.tff_runtime.worker import tff
 
 ModelWeights: TypeAlias = tff.learning.models.ModelWeights
-Weights: TypeAlias = tuple[tf.Tensor, ...]  # one for each trainable variable
 Tensors: TypeAlias = OrderedDict[str, tf.Tensor]
 _Inputs: TypeAlias = tuple[tf.Tensor, tf.Tensor]  # a batch, and the seed of its random layers
 
 
-def tff_model(
-    data: FederatedData, model: AnyModel = "thesis", *, seed: int | None = None
-) -> "FunctionalModel":
+def tff_model(data: FederatedData, model: AnyModel = "thesis", *, seed: int | None = None) -> Any:
     """A named or Keras 3 model as a `tff.learning.models.FunctionalModel`, for `tff_datasets`."""
     whole = building.build(model, data, seed)
     objective = objective_of(whole, data, is_named=isinstance(model, str))
@@ -60,9 +58,7 @@ def tff_datasets(
     return datasets
 
 
-def dataset(
-    clients: Clients, batches: Sequence[np.ndarray], random: np.random.Generator
-) -> tf.data.Dataset:
+def dataset(clients: Clients, batches: list[np.ndarray], random: Generator) -> tf.data.Dataset:
     """Elements are ((inputs, seed), labels): without a seed, dropout would repeat one mask."""
     # Built from plain slices: tracing a `map` for each client would take longer than training it.
     slices, zipped = tf.data.Dataset.from_tensor_slices, tf.data.Dataset.zip
@@ -91,14 +87,11 @@ class ClientTensors(NamedTuple):
         padded = self.batches[step]
         positions = padded[: tf.math.count_nonzero(padded >= 0)]
         x = tf.cast(tf.gather(self.inputs, positions), tf.float32)
-        if self.inputs.dtype == tf.uint8:
-            x /= 255
+        x = x / 255 if self.inputs.dtype == tf.uint8 else x
         return (x, self.seeds[step]), tf.gather(self.labels, positions)
 
 
-def client_tensors(
-    clients: Clients, batches: Sequence[np.ndarray], random: np.random.Generator
-) -> ClientTensors:
+def client_tensors(clients: Clients, batches: list[np.ndarray], random: Generator) -> ClientTensors:
     """What `dataset` would hold, as NumPy arrays."""
     rows = np.unique(np.concatenate(batches))
     positions = np.full((len(batches), max(map(len, batches))), -1, np.int32)
@@ -165,8 +158,7 @@ class FunctionalModel(tff.learning.models.FunctionalModel):
         return {f"{split}_{name}": value for name, value in found.items()}
 
 
-@contextlib.contextmanager
-def _constants_inlined() -> Iterator[None]:
+def _constants_inlined() -> Any:
     """Writes a layer's constants, such as a mean, into the graph: TFF cannot capture them."""
     graph = tf.compat.v1.get_default_graph()
     capture = graph.capture
@@ -176,8 +168,4 @@ def _constants_inlined() -> Iterator[None]:
             return capture(tensor, *arguments, **options)
         return tf.constant(tensor.numpy())
 
-    graph.capture = inlining
-    try:
-        yield
-    finally:
-        del graph.capture
+    return mock.patch.object(graph, "capture", inlining)

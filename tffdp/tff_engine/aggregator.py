@@ -1,7 +1,13 @@
-"""A plan as a TFF aggregation factory."""
+"""A plan as a TFF aggregation factory, with the noise added by the server or by the clients.
 
-import collections
+The rotation, the secure modular sum, the private factory and the clipping are TFF's and
+tensorflow-privacy's. The rest of TFF's own `ddp_secure_aggregator` is not sound for a plan: its
+Skellam noise is seeded by the clock, its clipping reports an exact count of the clipped updates,
+and it releases a sum of too few clients. Its rounding cannot be seeded, so no run could resume.
+"""
+
 import warnings
+from collections import OrderedDict
 from typing import NamedTuple, TypeAlias
 
 import dp_accounting
@@ -9,15 +15,18 @@ import numpy as np
 import tensorflow as tf
 
 from tffdp import seeds
-from tffdp.privacy import clipping
+from tffdp.privacy import calibration, clipping
 from tffdp.privacy.mechanism import Mechanism
 from tffdp.privacy.plan import Plan
 from tffdp.tff_engine import check_plan, noise
-from tffdp.tff_engine.client_noise import ClientNoise
 from tffdp.tff_runtime.importing import privacy
 from tffdp.tff_runtime.worker import tff
 
+# isort: split
+from tensorflow_federated.python.core.impl.types import type_conversions
+
 _Update: TypeAlias = tf.Tensor  # or any nested structure of them
+Record = tuple[tf.Tensor, tf.Tensor]  # a flat vector, and one number beside it
 
 
 def aggregator(plan: Plan, *, seed: int | None = None) -> tff.aggregators.AggregationFactory:
@@ -33,28 +42,12 @@ def aggregator(plan: Plan, *, seed: int | None = None) -> tff.aggregators.Aggreg
     if plan.noise_type.is_at_server:
         return ServerNoise(plan, key, is_salted)
     if seed is not None:
-        warnings.warn(
-            f"seed does not repeat the noise under trust {plan.trust}: an aggregator cannot tell "
-            "clients apart, so each draws a fresh seed. train(engine='tff') does repeat it.",
-            stacklevel=2,
-        )
+        # An aggregator cannot tell clients apart, so each draws a fresh seed.
+        warnings.warn(f"seed does not repeat the noise under trust {plan.trust}.", stacklevel=2)
     return _Unnumbered(ClientNoise(plan, key, is_salted=True))
 
 
-class _Unnumbered(tff.aggregators.UnweightedAggregationFactory):
-    """For a user's own loop, whose clients have no numbers."""
-
-    def __init__(self, factory: ClientNoise) -> None:
-        self._factory = factory
-
-    def create(self, value_type: tff.Type) -> tff.templates.AggregationProcess:
-        numbered = self._factory.create(value_type, tff.TensorType(np.float32))
-
-        @tff.federated_computation(numbered.state_type, tff.FederatedType(value_type, tff.CLIENTS))
-        def next_round(state: tff.Value, values: tff.Value) -> tff.Value:
-            return numbered.next(state, values, tff.federated_value(0.0, tff.CLIENTS))
-
-        return tff.templates.AggregationProcess(numbered.initialize, next_round)
+# Noise that the server adds.
 
 
 class ServerNoise(tff.aggregators.DifferentiallyPrivateFactory):
@@ -118,15 +111,12 @@ class _PlannedQuery(privacy.SumAggregationDPQuery):
         quantile_params = quantile.derive_sample_params(quantile.initial_global_state())
         norm = tf.cast(norm, tf.float32)
         is_counted = tf.cast(norm >= clipping.least_voting_norm(self._plan), tf.float32)
-        return _Record(
-            record if self._plan.clip == "none" else clipped,
-            is_counted * quantile.preprocess_record(quantile_params, norm),
-            tf.cast(~is_finite, tf.float32),
-        )
+        vote = is_counted * quantile.preprocess_record(quantile_params, norm)
+        update = record if self._plan.clip == "none" else clipped
+        return _Record(update, vote, tf.cast(~is_finite, tf.float32))
 
-    def get_noised_result(
-        self, sample_state: _Record, global_state: QueryState
-    ) -> tuple[_Update, QueryState, dp_accounting.DpEvent]:
+    def get_noised_result(self, sample_state: _Record, global_state: QueryState) -> tuple:
+        """The mean update, the next state, and the round's `DpEvent`."""
         plan, clip = self._plan, global_state.clip
         t = noise.round_within(global_state.round, plan.rounds)
 
@@ -143,7 +133,7 @@ class _PlannedQuery(privacy.SumAggregationDPQuery):
         multiplier = now(clipping.update_noise(plan))
         deviation = tf.math.multiply_no_nan(tf.cast(clip, tf.float64), multiplier)  # none: inf * 0
         whole, past_noise = draw(self._size, seeds.Stream.UPDATE_NOISE), global_state.past_noise
-        if self._noise.remembered_vectors:
+        if self._noise.recurrence and self._noise.remembered_vectors:
             whole, past_noise = noise.correlate(whole, past_noise, self._noise.recurrence, t)
         means = [
             (each + tf.cast(tf.reshape(part, each.shape), each.dtype)) / tf.cast(cohort, each.dtype)
@@ -166,18 +156,173 @@ class _PlannedQuery(privacy.SumAggregationDPQuery):
             event = dp_accounting.UnsupportedDpEvent()
         return tf.nest.pack_sequence_as(sample_state.update, means), state, event
 
-    def derive_metrics(self, global_state: QueryState) -> collections.OrderedDict[str, tf.Tensor]:
-        return collections.OrderedDict(
-            clip=global_state.last_clip, nonfinite_update=global_state.had_nonfinite_update
-        )
+    def derive_metrics(self, state: QueryState) -> OrderedDict:
+        return OrderedDict(clip=state.last_clip, nonfinite_update=state.had_nonfinite_update)
 
 
 def _quantile_query(clip: tf.Tensor, cohort: tf.Tensor | int) -> privacy.QuantileEstimatorQuery:
-    return privacy.QuantileEstimatorQuery(
-        initial_estimate=clip,
-        target_quantile=clipping.TARGET_QUANTILE,
-        learning_rate=clipping.CLIP_LEARNING_RATE,
-        below_estimate_stddev=0.0,
-        expected_num_records=cohort,
-        geometric_update=True,
-    )
+    """It moves the clip by geometric steps."""
+    target, rate, deviation = clipping.TARGET_QUANTILE, clipping.CLIP_LEARNING_RATE, 0.0
+    return privacy.QuantileEstimatorQuery(clip, target, rate, deviation, cohort, True)
+
+
+# Noise that the clients add.
+
+
+class ClientNoise(tff.aggregators.WeightedAggregationFactory):
+    """In place of a weight it takes each client's number, which seeds that client's noise.
+
+    The clients of a user's own loop have no numbers. With `is_salted`, each draws a fresh seed.
+    """
+
+    def __init__(self, plan: Plan, key: int, is_salted: bool) -> None:
+        self.plan, self.key, self.is_salted = plan, key, is_salted
+
+    def create(self, value_type: tff.Type, weight_type: tff.Type) -> tff.templates.MeasuredProcess:
+        sizes, grid = noise.sizes_of(value_type), Mechanism(self.plan).noise.grid
+        plan = self.plan
+        if grid and self.is_salted:  # the engine's plan has been fitted to its model already
+            plan = calibration.fitted_to(plan, sum(sizes))
+        specs = type_conversions.type_to_tf_tensor_specs(value_type)
+
+        @tff.tensorflow.computation(value_type, np.float32)
+        def flatten(update: object, number: tf.Tensor) -> Record:
+            parts = [tf.reshape(tf.cast(a, tf.float32), [-1]) for a in tf.nest.flatten(update)]
+            padding = tf.zeros([(plan.dimension or sum(sizes)) - sum(sizes)])
+            return tf.concat([*parts, padding], axis=0), number[None]
+
+        @tff.tensorflow.computation(flatten.type_signature.result)
+        def unflatten(vector: tf.Tensor, _: tf.Tensor) -> object:
+            parts = zip(tf.split(vector[: sum(sizes)], sizes), tf.nest.flatten(specs), strict=True)
+            tensors = [tf.cast(tf.reshape(part, spec.shape), spec.dtype) for part, spec in parts]
+            return tf.nest.pack_sequence_as(specs, tensors)
+
+        @tff.tensorflow.computation(np.int32)
+        def rotation_seed(round_: tf.Tensor) -> tf.Tensor:
+            return noise.seed_of(plan, self.key, seeds.Stream.ROTATION, round_)
+
+        record = flatten.type_signature.result
+        query = (_SkellamQuery if grid else _LocalQuery)(plan, self.key, self.is_salted)
+        summing = tff.aggregators.SecureModularSumFactory(np.int64(2**grid.bits)) if grid else None
+        factory = tff.aggregators.DifferentiallyPrivateFactory(query, summing)
+        private = factory.create(record)
+        rotated = grid and tff.aggregators.HadamardTransformFactory(factory).create(record)
+        at_clients = (tff.FederatedType(each, tff.CLIENTS) for each in (value_type, np.float32))
+
+        @tff.federated_computation(private.state_type, *at_clients)
+        def next_round(state: tff.Value, updates: tff.Value, numbers: tff.Value) -> tff.Value:
+            records = tff.federated_map(flatten, (updates, numbers))
+            if grid:  # the rotation's state is its seed, which it would take from the clock
+                seed = tff.federated_map(rotation_seed, state.query_state.round)
+                output = rotated.next(tff.federated_zip((state, seed)), records)
+                state, measurements = output.state[0], output.measurements["hd"]
+            else:
+                output = private.next(state, records)
+                state, measurements = output.state, output.measurements
+            mean = tff.federated_map(unflatten, output.result)
+            return tff.templates.MeasuredProcessOutput(state, mean, measurements)
+
+        return tff.templates.AggregationProcess(private.initialize, next_round)
+
+
+class _Unnumbered(tff.aggregators.UnweightedAggregationFactory):
+    """For a user's own loop, whose clients have no numbers."""
+
+    def __init__(self, factory: ClientNoise) -> None:
+        self._factory = factory
+
+    def create(self, value_type: tff.Type) -> tff.templates.AggregationProcess:
+        numbered = self._factory.create(value_type, tff.TensorType(np.float32))
+
+        @tff.federated_computation(numbered.state_type, tff.FederatedType(value_type, tff.CLIENTS))
+        def next_round(state: tff.Value, values: tff.Value) -> tff.Value:
+            return numbered.next(state, values, tff.federated_value(0.0, tff.CLIENTS))
+
+        return tff.templates.AggregationProcess(numbered.initialize, next_round)
+
+
+class RoundState(NamedTuple):
+    round: tf.Tensor
+    survivors: tf.Tensor  # of the last round
+
+
+class _LocalQuery(privacy.SumAggregationDPQuery):
+    """A record is an update and its client's number. A message is a vector and a 1, to count."""
+
+    def __init__(self, plan: Plan, key: int, is_salted: bool) -> None:
+        self._plan, self._key, self._is_salted = plan, key, is_salted
+        self._clips = np.array([plan.clip_in(t) for t in range(plan.rounds)])
+        self._grid = Mechanism(plan).noise.grid
+
+    def initial_global_state(self) -> RoundState:
+        return RoundState(tf.constant(0), tf.constant(0))
+
+    def derive_sample_params(self, global_state: RoundState) -> tf.Tensor:
+        return noise.round_within(global_state.round, self._plan.rounds)
+
+    def preprocess_record(self, params: tf.Tensor, record: Record) -> Record:
+        update, number = record
+        update = tf.where(tf.math.is_finite(tf.norm(update)), update, tf.zeros_like(update))
+        update, clip = tf.cast(update, tf.float64), tf.gather(self._clips, params)
+        if self._plan.clip != "none":
+            update = privacy.GaussianSumQuery(clip, 0.0).preprocess_record(clip, update)
+        # Rotating a single number can only have flipped its sign.
+        own = tf.pad(tf.cast(tf.abs(number), tf.int64), [[1, 0]])
+        seed = noise.seed_of(self._plan, self._key, seeds.Stream.CLIENT_NOISE, params)
+        seed ^= noise.fresh_salt() if self._is_salted else own
+        message = self._message(update, clip, seed)
+        return message, tf.ones([1], message.dtype)
+
+    def get_noised_result(self, sample_state: Record, global_state: RoundState) -> tuple:
+        total, count = sample_state
+        t, survivors = noise.round_within(global_state.round, self._plan.rounds), count[0]
+        mean = self._decoded(total, survivors, t) / self._plan.cohort_sizes[0]
+        result = tf.cast(mean, tf.float32), tf.zeros([1])
+        # What a round costs depends on who is in it, so rounds cannot be charged one by one.
+        event = dp_accounting.UnsupportedDpEvent()
+        return result, RoundState(t + 1, tf.cast(survivors, tf.int32)), event
+
+    def derive_metrics(self, global_state: RoundState) -> OrderedDict:
+        return OrderedDict(survivors=global_state.survivors)
+
+    def _message(self, clipped: tf.Tensor, clip: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+        if multiplier := self._plan.noise_multiplier:
+            clipped += multiplier * clip * noise.standard_normal(clipped.shape[0], seed)
+        return tf.cast(clipped, tf.float32)
+
+    def _decoded(self, total: tf.Tensor, survivors: tf.Tensor, round_: tf.Tensor) -> tf.Tensor:
+        return total
+
+
+class _SkellamQuery(_LocalQuery):
+    """It is given rotated updates. Its draws are TensorFlow's, not those of the fast engine."""
+
+    def initial_sample_state(self, template: Record | None = None) -> Record:
+        vector, count = super().initial_sample_state(template)
+        return tf.cast(vector, tf.int64), tf.cast(count, tf.int64)
+
+    def _message(self, clipped: tf.Tensor, clip: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+        grid, shape = self._grid, clipped.shape
+        scaled = clipped * (grid.scaled_clip / clip)
+
+        def seed_of(use: tf.Tensor | int) -> tf.Tensor:
+            return seed ^ tf.stack([tf.cast(use, tf.int64), tf.zeros([], tf.int64)])
+
+        def rounding(tries: tf.Tensor, _: object = None) -> tuple[tf.Tensor, tf.Tensor]:
+            uniform = tf.random.stateless_uniform(shape, seed_of(tries), dtype=tf.float64)
+            return tries + 1, tf.floor(scaled + uniform)
+
+        def is_too_long(_: tf.Tensor, rounded: tf.Tensor) -> tf.Tensor:
+            return tf.reduce_sum(rounded * rounded) > grid.l2**2
+
+        _, rounded = tf.while_loop(is_too_long, rounding, rounding(tf.constant(1)))
+        mean = tf.constant([grid.share_variance / 2] * 2, tf.float64)
+        draws = tf.random.stateless_poisson([*shape, 2], seed_of(0), mean, tf.int64)
+        return (tf.cast(rounded, tf.int64) + draws[:, 0] - draws[:, 1]) % 2**grid.bits
+
+    def _decoded(self, total: tf.Tensor, survivors: tf.Tensor, round_: tf.Tensor) -> tf.Tensor:
+        half = 2 ** (self._grid.bits - 1)
+        centred = (total + half) % (2 * half) - half
+        step = tf.gather(self._clips, round_) / self._grid.scaled_clip
+        is_released = tf.cast(survivors >= self._grid.min_survivors, tf.float64)
+        return tf.cast(centred, tf.float64) * step * is_released

@@ -17,8 +17,7 @@ from tffdp.errors import UsageError
 from tffdp.models.layout import Tally, join
 from tffdp.privacy.mechanism import PrivacyState
 from tffdp.tff_engine.adapters import ClientTensors, FunctionalModel, ModelWeights, client_tensors
-from tffdp.tff_engine.aggregator import ServerNoise
-from tffdp.tff_engine.client_noise import ClientNoise
+from tffdp.tff_engine.aggregator import ClientNoise, ServerNoise
 from tffdp.tff_engine.fed_avg import TffState, tff_fed_avg
 from tffdp.tff_runtime.worker import MOST_MESSAGE_BYTES, temporary_worker, tff
 
@@ -79,10 +78,7 @@ def _cohort(job: Job, round_: int) -> list[ClientTensors]:
         tensors = client_tensors(job.data.train, work.batches, work.random(seeds.Stream.LAYERS))
         cohort.append(tensors._replace(scale=scale, number=np.float32(index), rate=rate))
     if sum(array.nbytes for client in cohort for array in client) > MOST_MESSAGE_BYTES:
-        raise UsageError(
-            "The tff engine sends a round's examples to TFF's worker in one message, and these "
-            "are over its limit of 2 GB. Use a smaller cohort, or engine fast."
-        )
+        raise UsageError("TFF takes at most 2 GB of examples in a round. Use a smaller cohort.")
     return cohort
 
 

@@ -133,9 +133,8 @@ def _client_update(
         examples = tf.reduce_sum(tf.cast(client.batches >= 0, tf.float32))
         is_finite = tf.math.is_finite(tf.linalg.global_norm(update))
         if not is_finite:
-            update, examples, metrics = tf.nest.map_structure(
-                tf.zeros_like, (update, examples, metrics)
-            )
+            zeros = tf.nest.map_structure(tf.zeros_like, (update, examples, metrics))
+            update, examples, metrics = zeros
         weight = tf.where(client.number < 0, examples, client.number)
         return templates.ClientResult(update, weight), (metrics, tf.cast(~is_finite, tf.int32))
 

@@ -16,10 +16,7 @@ def sizes_of(update: tff.Type) -> list[int]:
     """How many numbers each of an update's tensors has. They must be floats."""
     tensors = tff.structure.flatten(update)
     if others := [t.dtype.name for t in tensors if not tf.as_dtype(t.dtype).is_floating]:
-        raise UsageError(
-            f"The aggregator clips and noises what it gets, and so takes only floats, not "
-            f"{others[0]}. Cast that tensor to float32, or leave it out of the update."
-        )
+        raise UsageError(f"The aggregator takes only floats, not {others[0]}. Cast that tensor.")
     return [math.prod(tensor.shape) for tensor in tensors]
 
 

@@ -33,15 +33,14 @@ MOST_MESSAGE_BYTES = 2 * 10**9
 _SECONDS_TO_START = 25
 _MOST_EXECUTORS = 4  # one for each recent cohort size, with its own TensorFlow sessions
 _MOST_CLIENTS_AT_ONCE = 8
-_CHANNEL_OPTIONS = [
-    ("grpc.max_send_message_length", MOST_MESSAGE_BYTES),
-    ("grpc.max_receive_message_length", MOST_MESSAGE_BYTES),
-]
+_LIMITS = [(f"grpc.max_{way}_message_length", MOST_MESSAGE_BYTES) for way in ("send", "receive")]
+_DIED = "ended unexpectedly, perhaps for lack of memory"
 # The worker's address is this text followed by its --port. The zero bytes stand around it.
 _EVERY_INTERFACE, _UNIX_SOCKET = b"\0[::]:\0", b"\0unix:\0"
 # The shell becomes the worker, beside a watcher that removes the folder and kills both when our end
 # of stdin closes. The kernel closes it however Python ends, SIGKILL included.
-_TIED_TO_PARENT = 'exec 3<&0; (read -r _ <&3; rm 1 worker; rmdir "$PWD"; kill -9 0) & exec "$@"'
+_WATCHER = '(read -r _ <&3; rm 1 worker; rmdir "$PWD"; kill -9 0)'
+_START = f"exec 3<&0 >/dev/null 2>&1; {_WATCHER} & exec ./worker"
 
 
 class _Stub(tff.framework.RemoteExecutorGrpcStub):
@@ -64,15 +63,14 @@ class Worker(tff.framework.ExecutorFactory):
 
     def create_executor(self, cardinalities: dict[object, int]) -> tff.framework.RemoteExecutor:
         if self._process and self._process.poll() is not None:
-            self._fail("ended unexpectedly, perhaps for lack of memory")
+            self._fail(_DIED)
         clients = cardinalities.get(tff.CLIENTS, 0)
         if self._process is None:
             self._start()
         executor = self._executors.pop(clients, None)
         if executor is None:
             if len(self._executors) >= _MOST_EXECUTORS:
-                least_recent = next(iter(self._executors))
-                self._executors.pop(least_recent).close()  # frees its sessions in the worker
+                self._executors.pop(next(iter(self._executors))).close()  # frees its sessions
             # By default TFF frees values in batches of 20, which hold several rounds' examples.
             executor = tff.framework.RemoteExecutor(_Stub(self._channel), dispose_batch_size=1)
             executor.set_cardinalities({**cardinalities, tff.CLIENTS: clients})
@@ -82,7 +80,7 @@ class Worker(tff.framework.ExecutorFactory):
     def clean_up_executor(self, cardinalities: dict[object, int]) -> None:
         """TFF calls this after an error, and then retries if the connection was lost."""
         if isinstance(sys.exception(), tff.framework.RetryableError):
-            self._fail("ended unexpectedly, perhaps for lack of memory")
+            self._fail(_DIED)
         self.stop()
 
     def stop(self) -> None:
@@ -94,29 +92,22 @@ class Worker(tff.framework.ExecutorFactory):
 
     def _start(self) -> None:
         calls = min(joblib.cpu_count(), _MOST_CLIENTS_AT_ONCE)
-        command = ["./worker", "--port=1", f"--max_concurrent_computation_calls={calls}"]
+        command = ["sh", "-c", f"{_START} --port=1 --max_concurrent_computation_calls={calls}"]
         with _copy_for_unix_socket() as program:
             folder = tempfile.mkdtemp(prefix="tffdp-")  # of mode 700, so no other user can connect
             Path(folder, "worker").symlink_to(program)
+            # A core for each client is faster than all cores on each client's small products.
+            variables = {"TF_NUM_INTRAOP_THREADS": "1", **os.environ}
             self._process = process = subprocess.Popen(
-                ["sh", "-c", _TIED_TO_PARENT, "sh", *command],
-                cwd=folder,
-                # A core for each client is faster than all cores on each client's small products.
-                env={"TF_NUM_INTRAOP_THREADS": "1", **os.environ},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
+                command, stdin=subprocess.PIPE, cwd=folder, env=variables, start_new_session=True
             )
             # The folder's own path could be longer than the 107 bytes of a socket's address.
             address = f"/proc/{process.pid}/cwd/1"
-            self._channel = grpc.insecure_channel(f"unix:{address}", _CHANNEL_OPTIONS)
+            self._channel = grpc.insecure_channel(f"unix:{address}", _LIMITS)
             deadline = time.monotonic() + _SECONDS_TO_START
             while not _is_listening(address):
-                if process.poll() is not None:
-                    self._fail(f"exited with status {process.returncode} as it started")
-                if time.monotonic() > deadline:
-                    self._fail(f"did not answer within {_SECONDS_TO_START} s")
+                if process.poll() is not None or time.monotonic() > deadline:
+                    self._fail(f"did not start (exit status: {process.returncode})")
                 time.sleep(0.02)
 
     def _fail(self, how: str) -> None:
@@ -136,10 +127,7 @@ def _copy_for_unix_socket() -> Iterator[str]:
             installed.readinto(program)
             place = program.find(_EVERY_INTERFACE)
             if place < 0 or place != program.rfind(_EVERY_INTERFACE):
-                raise UsageError(
-                    f"{BINARY} is not the worker of TFF 0.87.0, so tffdp cannot keep it off the "
-                    "network, and will not start it. Install that version, or use the fast engine."
-                )
+                raise UsageError(f"{BINARY} cannot be kept off the network. Install TFF 0.87.0.")
             program[place : place + len(_UNIX_SOCKET)] = _UNIX_SOCKET
         yield f"/proc/{os.getpid()}/fd/{copy.fileno()}"
 
@@ -156,12 +144,8 @@ def _compile(computation: tff.Computation) -> tff.Computation:
 
 
 def _context(worker: Worker) -> tff.framework.SyncExecutionContext:
-    return tff.framework.SyncExecutionContext(
-        executor_fn=worker,
-        compiler_fn=_compile,
-        transform_args=tensorflow_computation.transform_args,
-        transform_result=tensorflow_computation.transform_result,
-    )
+    forms = {n: getattr(tensorflow_computation, n) for n in ("transform_args", "transform_result")}
+    return tff.framework.SyncExecutionContext(worker, _compile, **forms)
 
 
 @contextlib.contextmanager

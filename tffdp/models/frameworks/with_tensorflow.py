@@ -79,10 +79,7 @@ def _trace(function: Callable, specs: dict[str, tf.TensorSpec]) -> Callable[...,
         graph = traced.graph.as_graph_def()
         inner = (node for each in graph.library.function for node in each.node_def)
         if any(_WRITES.fullmatch(node.op) for node in (*graph.node, *inner)):
-            raise UsageError(
-                "Your model or loss writes to a tf.Variable, which would carry one example into "
-                "the gradients of others, past the clip. It must keep nothing between calls."
-            )
+            raise UsageError("The model or loss writes a tf.Variable, which leaks past the clip.")
     return traced
 
 

@@ -11,7 +11,7 @@ from keras import ops
 from scipy import special
 
 from tffdp.data import FederatedData
-from tffdp.errors import UsageError, one_of
+from tffdp.errors import one_of
 from tffdp.models.frameworks import Tensor
 
 Array = np.ndarray
@@ -22,13 +22,12 @@ class Classification:
     """By cross-entropy."""
 
     has_classes = True  # so a prediction is a logit for each, and there is an accuracy
+    wanted = "a score for each class: it has {} classes. For a number, load with task='regression'"
 
-    def check_output(self, shape: tuple, data: FederatedData) -> None:
-        """Refuses an output that cannot be for this data. It may have classes to spare."""
+    def fits(self, shape: tuple, data: FederatedData) -> bool:
+        """Whether an output of this shape can be for the data. It may have classes to spare."""
         classes, width = len(data.classes), shape[-1] or 0
-        if len(shape) != 2 or (width < classes and (width, classes) != (1, 2)):
-            hint = " To predict a number, load it with task='regression'." if width == 1 else ""
-            raise _misfit(shape, f"{data.name} has {classes} classes.{hint}")
+        return len(shape) == 2 and (width >= classes or (width, classes) == (1, 2))
 
     def predictions(self, output: Tensor, gives_probabilities: bool) -> Tensor:
         """A model's output in the one form that the methods below take."""
@@ -76,11 +75,10 @@ class Classification:
 class NextToken(Classification):
     """A classification at each place of a sequence, leaving out the padding."""
 
-    def check_output(self, shape: tuple, data: FederatedData) -> None:
-        wanted = (None, *data.shape, len(data.classes))
-        if len(shape) != 3 or shape[1] != wanted[1] or (shape[2] or 0) < len(data.classes):
-            hint = "a score for each token at each place. An RNN needs return_sequences=True."
-            raise _misfit(shape, f"{data.name} needs {wanted}: {hint}")
+    wanted = "a score for each token of {} at each place, as with return_sequences=True"
+
+    def fits(self, shape: tuple, data: FederatedData) -> bool:
+        return shape[1:-1] == data.shape and (shape[-1] or 0) >= len(data.classes)
 
     def is_counted(self, labels: Tensor) -> Tensor:
         return ops.not_equal(labels, PADDING)
@@ -90,11 +88,10 @@ class Regression:
     """By squared error, in the target's own units."""
 
     has_classes = False
+    wanted = "one number. For classes, load with task='classification'"
 
-    def check_output(self, shape: tuple, data: FederatedData) -> None:
-        if shape[1:] not in ((), (1,)):
-            hint = "For classes, load it with task='classification'."
-            raise _misfit(shape, f"{data.name} is for regression, which needs one number. {hint}")
+    def fits(self, shape: tuple, data: FederatedData) -> bool:
+        return shape[1:] in ((), (1,))
 
     def predictions(self, output: Tensor, gives_probabilities: bool) -> Tensor:
         return ops.reshape(output, [-1])
@@ -127,7 +124,3 @@ TASKS: dict[str, Task] = {
 
 def task_of(data: FederatedData) -> Task:
     return TASKS[one_of("task", data.task, TASKS)]
-
-
-def _misfit(shape: tuple, why: str) -> UsageError:
-    return UsageError(f"The model's output has shape {shape}, but {why}")

@@ -1,8 +1,6 @@
 """Keras losses and metrics, each given its labels and predictions in the form that it expects."""
 
-import dataclasses
 import re
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,15 +20,12 @@ _USUAL_COLUMNS = {"acc", "loss", "balanced_acc", "roc_auc", "f1", "rmse", "mae",
 class Sample(NamedTuple):
     """A made-up batch on which to try a loss or a metric."""
 
-    labels: Tensor
-    output: Tensor
-    predictions: Tensor
+    batch: tuple[Tensor, Tensor, Tensor]  # labels, the model's output, and its predictions
     has_classes: bool
     is_probabilities: bool
 
 
-@dataclasses.dataclass(frozen=True)
-class KerasFunction:
+class KerasFunction(NamedTuple):
     """A loss or a metric, with the forms of its two arguments."""
 
     name: str
@@ -62,56 +57,30 @@ def chosen_loss(given: object, own_model: keras.Model, data: FederatedData) -> o
     if given is None and own_model.compiled:
         given = own_model.loss
     if isinstance(given, dict | list | tuple):  # by output, of which there is one
-        given, *others = given.values() if isinstance(given, dict) else given
-        if others:
-            raise UsageError("The model was compiled with several losses, and tffdp takes one.")
+        given = keras.tree.flatten(given)[0]
     return None if data.classes and _is_plain_cross_entropy(given, len(data.classes)) else given
 
 
 def _is_plain_cross_entropy(loss: object, classes: int) -> bool:
     """It is the task's own loss, which the fastest backends know."""
     kinds = [keras.losses.SparseCategoricalCrossentropy, keras.losses.CategoricalCrossentropy]
-    if classes == 2:
-        kinds.append(keras.losses.BinaryCrossentropy)
-    if isinstance(loss, str):
-        return loss in [kind().name for kind in kinds]
-    if not (isinstance(loss, keras.losses.Loss) and type(loss) in kinds):
-        return False
-    return loss.get_config() | {"from_logits": False} == type(loss)().get_config()
+    kinds += [keras.losses.BinaryCrossentropy] * (classes == 2)
+    if isinstance(loss, keras.losses.Loss) and type(loss) in kinds:
+        return loss.get_config() | {"from_logits": False} == type(loss)().get_config()
+    return loss in [kind().name for kind in kinds]
 
 
-def as_loss(given: object, sample: Sample, *, is_named: bool) -> KerasFunction:
+def as_loss(given: object, sample: Sample) -> KerasFunction:
     loss = _looked_up("loss", keras.losses.get, given)
-    if isinstance(loss, keras.losses.Loss) and loss.reduction == "sum":
+    if getattr(loss, "reduction", None) == "sum":
         raise UsageError("A loss is averaged over its batch here. Leave reduction='sum' out.")
     # `call` gives each example's loss, before any reduction.
     function = loss.call if isinstance(loss, keras.losses.Loss) else loss
     with keras.StatelessScope() as scope:
         fitted = _fitted("loss", loss, function, sample)
     if scope.state_mapping:
-        raise UsageError(
-            f"The loss {fitted.name} changes a variable, which would carry one example into the "
-            "gradients of others, past the clip. Give a loss that keeps nothing between calls."
-        )
-    if is_named and sample.has_classes and not _is_of_keras(function):
-        _check_takes_logits(fitted, sample)
+        raise UsageError(f"The loss {fitted.name} keeps a variable, which leaks past the clip.")
     return fitted
-
-
-def _check_takes_logits(loss: KerasFunction, sample: Sample) -> None:
-    """A loss of logits stays the same if they all move together. One of probabilities does not."""
-    output = sample.output + np.arange(sample.output.shape[-1], dtype=np.float32)
-    here, moved = (loss(sample.labels, output + by, sample.predictions) for by in (0, -9))
-    if not np.allclose(here, moved, rtol=1e-3, atol=1e-4):
-        warnings.warn(
-            f"The named models give logits, and the loss {loss.name} does not seem to take them. "
-            "If it needs probabilities, apply keras.ops.softmax in it, or give from_logits=True.",
-            stacklevel=2,
-        )
-
-
-def _is_of_keras(function: object) -> bool:
-    return getattr(function, "__module__", "").startswith("keras.")
 
 
 def as_metrics(given: Sequence[object], sample: Sample) -> tuple[KerasFunction, ...]:
@@ -152,24 +121,21 @@ def _fitted(kind: str, source: object, function: Callable, sample: Sample) -> Ke
     """The first form that the function takes without an error."""
     name, failures = _name(source), []
     for form in _forms(source, sample):
-        fitted = KerasFunction(name, function, *form)
         try:
-            fitted(sample.labels, sample.output, sample.predictions)
+            fitted = KerasFunction(name, function, *form)
+            fitted(*sample.batch)
             return fitted
         except Exception as error:  # a user's function may raise anything
             failures.append(error)
-    raise UsageError(
-        f"The {kind} {name} fails on labels of shape {tuple(sample.labels.shape)} and an output of "
-        f"shape {tuple(sample.output.shape)}: {first_line(failures[0])}"
-    ) from failures[0]
+    shapes = "labels of shape {} and an output of {}".format(*(a.shape for a in sample.batch))
+    raise UsageError(f"The {kind} {name} fails on {shapes}: {first_line(failures[0])}")
 
 
 def _forms(source: object, sample: Sample) -> list[tuple[str, str]]:
     """Keras's own functions say what they take by their names. Others get the model's output."""
-    width = sample.output.shape[-1]
-    inner = getattr(source, "fn", source)
+    width, inner = sample.batch[1].shape[-1], getattr(source, "fn", source)
     name = getattr(inner, "__name__", type(inner).__name__).lower().replace("_", "")
-    is_of_keras = _is_of_keras(inner)
+    is_of_keras = getattr(inner, "__module__", "").startswith("keras.")
     if not sample.has_classes:
         if is_of_keras and re.search(r"crossentropy|accuracy|auc|precision|recall", name):
             raise UsageError(f"{_name(source)} is for classes, and this data is for regression.")

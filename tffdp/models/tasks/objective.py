@@ -1,21 +1,20 @@
 """What a run minimises: its task's loss or the user's own, and the weights of the classes."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import keras
 import numpy as np
 from keras import ops
 
 from tffdp.data import FederatedData
-from tffdp.errors import UsageError
+from tffdp.errors import UsageError, listing
 from tffdp.models.frameworks import Tensor
 from tffdp.models.tasks import Task, keras_functions, probing, task_of
 from tffdp.models.tasks.keras_functions import KerasFunction, Sample
 
 
-@dataclasses.dataclass(frozen=True)
-class Objective:
+class Objective(NamedTuple):
     task: Task
     gives_probabilities: bool = False  # of the model's output, which otherwise is logits
     loss: KerasFunction | None = None  # None is the task's own
@@ -38,9 +37,7 @@ class Objective:
             losses = losses[..., None]
         return losses + ops.zeros_like(labels, "float32")
 
-    def of_batch(
-        self, output: Tensor, labels: Tensor, is_real: Tensor = None, *, is_weighted: bool = True
-    ) -> tuple[Tensor, Tensor]:
+    def of_batch(self, output: Tensor, labels: Tensor, is_real: Tensor = None) -> tuple:
         """The mean loss, to be minimised, and the three sums of a `Tally`.
 
         Rows that are not real are padding. They are left out by selection, since 0 × inf is NaN.
@@ -53,7 +50,7 @@ class Objective:
         hits = ops.logical_and(is_counted, self.task.is_correct(self.predictions(output), labels))
         loss, correct, count = (ops.sum(ops.cast(a, "float32")) for a in (losses, hits, is_counted))
         weighted = loss
-        if self.class_weights and is_weighted:
+        if self.class_weights:
             weighted = ops.sum(losses * ops.take(np.array(self.class_weights, np.float32), labels))
         mean = weighted / ops.maximum(count, 1.0) / self.loss_unit
         return mean, ops.stack([loss, correct, count])
@@ -77,21 +74,20 @@ def objective_of(
     """For a model from `building.build`. A loss or metric that cannot work is refused here."""
     task, own = task_of(data), next(each for each in model.layers if each.trainable_variables)
     is_probabilities = task.has_classes and not is_named and probing.gives_probabilities(model)
-    loss, fitted_loss, fitted_metrics = keras_functions.chosen_loss(loss, own, data), None, ()
-    if loss is not None or metrics:
+    objective = Objective(task, is_probabilities, class_weights=_class_weights(class_weight, data))
+    if (loss := keras_functions.chosen_loss(loss, own, data)) is not None or metrics:
         # With as many rows as outputs, labels of the wrong form would pass by broadcasting.
         rows = 4 if model.output_shape[-1] == 3 else 3
         with keras.StatelessScope():
             output = ops.cast(model(probing.made_up_inputs(data.shape, rows)), "float32")
         labels = ops.convert_to_tensor(probing.made_up_labels(data, rows))
-        predictions = task.predictions(output, is_probabilities)
-        sample = Sample(labels, output, predictions, task.has_classes, is_probabilities)
-        if loss is not None:
-            fitted_loss = keras_functions.as_loss(loss, sample, is_named=is_named)
-        fitted_metrics = keras_functions.as_metrics(metrics or (), sample)
-    class_weights = _class_weights(class_weight, data)
-    objective = Objective(task, is_probabilities, fitted_loss, 1.0, class_weights, fitted_metrics)
-    return dataclasses.replace(objective, loss_unit=_loss_unit(objective, data))
+        batch = labels, output, objective.predictions(output)
+        sample = Sample(batch, task.has_classes, is_probabilities)
+        objective = objective._replace(
+            loss=None if loss is None else keras_functions.as_loss(loss, sample),
+            metrics=keras_functions.as_metrics(metrics or (), sample),
+        )
+    return objective._replace(loss_unit=_loss_unit(objective, data))
 
 
 def _loss_unit(objective: Objective, data: FederatedData) -> float:
@@ -114,12 +110,7 @@ def _class_weights(given: Mapping | None, data: FederatedData) -> tuple[float, .
     if data.task != "classification":
         raise UsageError(f"class_weight is for classification, and {data.name} is for {data.task}.")
     for keys in (data.classes, [str(number) for number in range(len(data.classes))]):
-        if set(given) <= set(keys):
-            weights = tuple(given.get(key, 1.0) for key in keys)
-            if not max(weights):
-                raise UsageError("class_weight gives every class a weight of 0.")
+        if set(given) <= set(keys) and any(weights := tuple(given.get(key, 1.0) for key in keys)):
             return weights
-    raise UsageError(
-        f"class_weight has the keys {', '.join(map(str, given))}, but the classes of {data.name} "
-        f"are {', '.join(data.classes[:20])}. Give their names, or their numbers from 0."
-    )
+    names = listing(data.classes)
+    raise UsageError(f"class_weight must weigh some of the classes of {data.name}: {names}.")

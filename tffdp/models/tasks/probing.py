@@ -7,7 +7,6 @@ import numpy as np
 from keras import ops
 
 from tffdp.data import FederatedData
-from tffdp.errors import UsageError
 from tffdp.models.frameworks import Tensor
 
 
@@ -36,8 +35,4 @@ def gives_probabilities(model: keras.Model) -> bool:
     at_zero, small, large = (made_up_weights(model, spread) for spread in (0, 0.1, 3))
     tried = (at_zero, small, large, [-each for each in large])
     outputs = [np.asarray(model.stateless_call(w, others, inputs)[0], np.float32) for w in tried]
-    rows = np.concatenate(outputs).reshape(-1, outputs[0].shape[-1])
-    rows = rows[np.isfinite(rows).all(axis=1)]
-    if not len(rows):
-        raise UsageError("The model's output is not finite, for any weights that were tried.")
-    return bool(rows.min() >= 0 and rows.max() <= 1.01)  # loose enough for 16-bit numbers
+    return not any(((a < 0) | (a > 1.01)).any() for a in outputs)  # 16-bit numbers may pass 1

@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import os
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,5 +21,5 @@ def stderr_muted() -> Iterator[None]:
 
 def load_keras() -> Any:
     """Call it before any import that needs Keras: TensorFlow logs before it reads its level."""
-    with contextlib.nullcontext() if "keras" in sys.modules else stderr_muted():
+    with stderr_muted():
         return importlib.import_module("keras")

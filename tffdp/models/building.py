@@ -16,10 +16,10 @@ from keras import layers
 from tffdp import seeds
 from tffdp.data import FederatedData
 from tffdp.errors import UsageError, first_line, one_of
-from tffdp.models import IMAGE_MODELS, NAMED_MODELS, TEXT_MODELS, AnyModel, scaling, text
+from tffdp.models import IMAGE_MODELS, NAMED_MODELS, TEXT_MODELS, AnyModel, preprocessing, text
 from tffdp.models.architectures import ARCHITECTURES
-from tffdp.models.encoding import taking_raw_inputs
 from tffdp.models.frameworks import framework
+from tffdp.models.preprocessing import in_float32
 from tffdp.models.tasks import task_of
 from tffdp.paths import write_whole
 
@@ -29,16 +29,16 @@ _KEEP_STATISTICS = (layers.BatchNormalization, layers.SpectralNormalization)
 def build(model: AnyModel, data: FederatedData, seed: int | None) -> keras.Model:
     """A model of what `Clients.take` gives. It shares the caller's variables, and only reads."""
     framework()  # refuses any but TensorFlow and JAX
-    task, shape = task_of(data), scaling.shape_after(data)
+    task, shape = task_of(data), preprocessing.shape_after(data)
     with _seeded_initializers(seed):
         own = _named(model, data, shape) if isinstance(model, str) else _users(model, data, shape)
     wanted = own.inputs[0].shape[1:] if getattr(own, "inputs", None) else shape
     _check_codes(layers_in_line(own), data)
-    with _fitting(data), scaling.in_float32():
-        stack = scaling.before(None if isinstance(model, str) else own, data)
+    with _fitting(data), in_float32():
+        stack = preprocessing.before(None if isinstance(model, str) else own, data)
         if None not in wanted and wanted != shape:
             stack.append(layers.Reshape(wanted))  # or it fails, and names both shapes
-        whole = keras.Sequential([keras.Input(data.shape), *stack, own, *scaling.after(data)])
+        whole = keras.Sequential([keras.Input(data.shape), *stack, own, *preprocessing.after(data)])
     _check_whole(whole)
     if not task.fits(shape := whole.output_shape, data):
         needed = task.wanted.format(len(data.classes))
@@ -53,7 +53,7 @@ def _named(name: str, data: FederatedData, shape: tuple[int, ...]) -> keras.Mode
         raise UsageError(f"The model {name} is not for {data.task}. Choose from: {fitting}.")
     if name in IMAGE_MODELS and len(shape) < 2:
         raise UsageError(f"The model {name} needs images; {data.name} has flat inputs. Try linear.")
-    with _fitting(data), scaling.in_float32():
+    with _fitting(data), in_float32():
         if is_text:
             return getattr(text, name)(shape[0], len(data.classes))
         output = layers.Dense(len(data.classes) or 1)
@@ -85,8 +85,8 @@ def _users(given: Any, data: FederatedData, shape: tuple[int, ...]) -> keras.Mod
 
 def save(model: keras.Model, weights: list[np.ndarray], data: FederatedData, path: Path) -> None:
     """Saves the model with these weights, in a form that takes raw inputs."""
-    with holding(model, weights), scaling.in_float32(), tempfile.TemporaryDirectory() as scratch:
-        taking_raw_inputs(model, data).save(Path(scratch, path.name))
+    with holding(model, weights), in_float32(), tempfile.TemporaryDirectory() as scratch:
+        preprocessing.taking_raw_inputs(model, data).save(Path(scratch, path.name))
         write_whole(path, Path(scratch, path.name).read_bytes())
 
 

@@ -99,11 +99,9 @@ def _edges(grey: KerasTensor) -> KerasTensor:
     dx, dy = ops.split(gradient, 2, axis=-1)
     length = ops.sqrt(dx * dx + dy * dy)
     angles = np.linspace(0, 2 * np.pi, _DIRECTIONS, endpoint=False)
-    votes = _fixed(
-        layers.Dense(_DIRECTIONS, activation="relu", use_bias=False),
-        np.stack([np.cos(angles), np.sin(angles), np.full(_DIRECTIONS, -_LEAST_COSINE)]),
-        ops.concatenate([dx, dy, length], axis=-1),
-    )
+    directions = np.stack([np.cos(angles), np.sin(angles), np.full(_DIRECTIONS, -_LEAST_COSINE)])
+    voting = layers.Dense(_DIRECTIONS, activation="relu", use_bias=False)
+    votes = _fixed(voting, directions, ops.concatenate([dx, dy, length], axis=-1))
     strength = ops.sqrt(_pooled(votes, stride=4))
     # What all images have in common would use up the clip, and tell no class from another.
     return _unit(strength - ops.mean(strength, axis=-1, keepdims=True))

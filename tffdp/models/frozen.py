@@ -13,9 +13,10 @@ from keras import Model, ops
 
 from tffdp import threads
 from tffdp.data import Clients, FederatedData
-from tffdp.models import FEATURE_NORM, scaling
+from tffdp.models import FEATURE_NORM
 from tffdp.models.frameworks import Tensor, framework
 from tffdp.models.network import Array, configuration
+from tffdp.models.preprocessing import in_float32
 from tffdp.models.tasks import probing
 
 _BATCH = 64
@@ -31,7 +32,7 @@ def computed_once(
 ) -> tuple[Model, FederatedData]:
     """The part of a model from `building.build` that trains, and the data as that part sees it."""
     own = next(layer for layer in model.layers if layer.trainable_variables)
-    with scaling.in_float32():
+    with in_float32():
         if not (own.non_trainable_weights and (parts := _split(model, data, is_ours))):
             return model, data
         stage, rest = parts

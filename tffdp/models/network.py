@@ -66,7 +66,7 @@ class Network:
 
     def gradient(self, weights: Array, x: Array, y: Array, random: Generator | None) -> Summed:
         """The gradient of the batch's mean loss. With no `random`, dropout is off."""
-        seed = None if random is None else layer_seed(random)
+        seed = None if random is None else example_seeds(random, 1)[0]
         gradient, sums = self.compiled(_gradient)(weights=weights, x=x, y=y, seed=seed)
         return np.array(gradient), Tally(*np.asarray(sums).tolist())
 
@@ -175,12 +175,9 @@ def join_tensors(parts: Tensors) -> Tensor:
     return ops.concatenate([ops.reshape(part, [-1]) for part in parts], axis=0)
 
 
-def layer_seed(random: Generator) -> np.int32:
-    return np.int32(random.integers(2**31))
-
-
 def example_seeds(random: Generator, count: int) -> Array:
-    first = int(layer_seed(random)) if count else 0
+    """Seeds for random layers, from a single draw."""
+    first = int(random.integers(2**31)) if count else 0
     return ((first + np.arange(count)) % 2**31).astype(np.int32)
 
 

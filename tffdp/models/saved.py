@@ -6,7 +6,6 @@ from pathlib import Path
 import keras
 import numpy as np
 import pandas as pd
-from keras import ops
 
 from tffdp.data import Clients
 from tffdp.errors import UsageError, first_line
@@ -38,8 +37,8 @@ class Saved:
         """The likeliest of so many classes or tokens, by number, or a regression's values."""
         found = []
         for batch in scoring.batches(self.network, np.asarray(x, np.float32)):
-            output = ops.cast(self.model(batch), "float32")
-            predictions = ops.convert_to_numpy(self.network.objective.predictions(output))
+            output = keras.ops.cast(self.model(batch), "float32")
+            predictions = np.asarray(self.network.objective.predictions(output))
             found.append(predictions[..., :classes].argmax(axis=-1) if classes else predictions)
         return np.concatenate(found)
 

@@ -16,7 +16,7 @@ from tffdp.data import Clients, FederatedData
 from tffdp.errors import one_of, whole_number
 from tffdp.models import AnyModel, building, scoring
 from tffdp.models.layout import Tally, join
-from tffdp.models.network import Network, layer_seed
+from tffdp.models.network import Network
 from tffdp.models.tasks.objective import objective_of
 from tffdp.privacy.samplers import shuffled_batches
 from tffdp.tff_runtime.worker import tff
@@ -65,7 +65,7 @@ def dataset(clients: Clients, batches: list[np.ndarray], random: Generator) -> t
     stretches = []
     for size, alike in itertools.groupby(batches, key=len):
         x, y = clients.take(np.concatenate(list(alike)))
-        layer_seeds = np.array([layer_seed(random) for _ in range(len(y) // size)], np.int64)
+        layer_seeds = random.integers(2**31, size=len(y) // size)
         inputs = zipped((slices(x).batch(size), slices(layer_seeds)))
         stretches.append(zipped((inputs, slices(y).batch(size))))
     return functools.reduce(tf.data.Dataset.concatenate, stretches)
@@ -97,7 +97,7 @@ def client_tensors(clients: Clients, batches: list[np.ndarray], random: Generato
     positions = np.full((len(batches), max(map(len, batches))), -1, np.int32)
     for step, batch in enumerate(batches):
         positions[step, : len(batch)] = np.searchsorted(rows, batch)
-    layer_seeds = np.array([layer_seed(random) for _ in batches], np.int64)
+    layer_seeds = random.integers(2**31, size=len(batches))  # as the fast engine draws them
     labels = np.asarray(clients.labels)[rows].astype(clients.take(rows[:0])[1].dtype)
     return ClientTensors(np.asarray(clients.features)[rows], labels, positions, layer_seeds)
 

@@ -48,7 +48,7 @@ def _import_both() -> tuple[Any, Any]:
         sys.modules.setdefault(stub.__name__, stub)
     _ = tf.keras.layers  # it loads lazily: settle it before anything can switch it
     tffs_tensorflow = types.ModuleType(tf.__name__)
-    with mock.patch.dict(os.environ), mock.patch.object(tf, "keras"):  # both are put back after
+    with mock.patch.dict(os.environ), mock.patch.object(tf, "keras", tf.keras):  # put back after
         tf.keras = importlib.import_module("tf_keras")
         both = _import_privacy(), importlib.import_module("tensorflow_federated")
         vars(tffs_tensorflow).update(vars(tf))

@@ -67,8 +67,7 @@ class Worker(tff.framework.ExecutorFactory):
         clients = cardinalities.get(tff.CLIENTS, 0)
         if self._process is None:
             self._start()
-        executor = self._executors.pop(clients, None)
-        if executor is None:
+        if (executor := self._executors.pop(clients, None)) is None:
             if len(self._executors) >= _MOST_EXECUTORS:
                 self._executors.pop(next(iter(self._executors))).close()  # frees its sessions
             # By default TFF frees values in batches of 20, which hold several rounds' examples.

@@ -91,7 +91,7 @@ class Work:
         rows, steps = clients.rows_of(self.index), job.steps(self.index)
         if job.sizes[self.index] <= (size := job.settings.batch_size):  # there is nothing to draw
             return [rows] * steps
-        persons = clients.persons[rows] if job.plan.is_by_person else None
+        persons = np.asarray(clients.persons)[rows] if job.plan.is_by_person else None
         random = self.random(seeds.Stream.BATCHES)
         return list(job.mechanism.sampler.batches(rows, steps, size, random, persons))
 
@@ -102,7 +102,7 @@ class Work:
             return self.raw_gradient(weights, x, y)
         network, clipper, clip = job.network, job.mechanism.clipper, self.noise.clip
         if job.plan.is_by_person:  # each person's mean gradient is clipped
-            persons, total = job.data.train.persons[rows], np.zeros_like(weights)
+            persons, total = np.asarray(job.data.train.persons)[rows], np.zeros_like(weights)
             for own in (persons == person for person in np.unique(persons)):
                 mean = self.raw_gradient(weights, x[own], y[own])
                 total += clipper.clipped_sum(mean[None], clip)[0]

@@ -138,7 +138,7 @@ def packed(state: object, prefix: str = "") -> dict[str, np.ndarray]:
     """
     if not isinstance(state, Mapping):
         raise UsageError(f"A state must stay a dictionary, not {type(state).__name__}.")
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for name, value in state.items():
         if not (isinstance(name, str) and name.isidentifier()) or "__" in name:
             raise UsageError(f"A state's keys must be names such as 'residual', not {name!r}.")

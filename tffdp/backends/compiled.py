@@ -44,7 +44,7 @@ def local_sgd(work: Work, rule: StepRule, start: np.ndarray) -> np.ndarray:
         given["bounds"] = np.cumsum([0, *map(len, batches)], dtype=np.int32)
         given["seeds"] = np.concatenate([layer_seeds(work, batch) for batch in batches])
         if noise:
-            given["clip"], given["expected_size"] = np.float32([noise.clip, noise.expected_size])
+            given |= {"clip": np.float32(noise.clip), "divisor": np.float32(noise.expected_size)}
             given["noise"] = np.zeros((len(batches), len(start)), np.float32)
             for row in given["noise"]:
                 noise.add_noise(row, work.random(seeds.Stream.GRADIENT_NOISE))
@@ -61,7 +61,7 @@ def layer_seeds(work: Work, batch: np.ndarray) -> np.ndarray:
     return example_seeds(work.random(seeds.Stream.LAYERS), len(batch) if work.noise else 1)
 
 
-def _train(network: Network, clipper: Clipper, **given: Tensor) -> tuple:
+def _train(network: Network, clipper: Clipper, **given: Tensor) -> Tensors:
     """Step s trains on the rows of x and y from `bounds[s]` up to `bounds[s + 1]`."""
     x, y, bounds, seeds = (given[name] for name in ("x", "y", "bounds", "seeds"))
 
@@ -78,12 +78,12 @@ def _train(network: Network, clipper: Clipper, **given: Tensor) -> tuple:
         carried = (first, network.split(given["noise"][s]), ops.zeros(3))
         body = functools.partial(add_clipped, at, end)
         _, total, sums = ops.while_loop(lambda first, *_: first < end, body, carried)
-        return [each / given["expected_size"] for each in total], sums
+        return [each / given["divisor"] for each in total], sums
 
     return descend(network, gradient, ops.shape(bounds)[0] - 1, given)
 
 
-def descend(network: Network, gradient: Callable, steps: Tensor, given: dict[str, Tensor]) -> tuple:
+def descend(network: Network, gradient: Callable, steps: Tensor, given: dict[str, Tensor]) -> list:
     """The weights and the velocity after so many steps, and the sums of a `Tally`.
 
     `gradient(step, weights)` gives a step's gradients and its sums. `given` holds the terms of a
@@ -101,4 +101,4 @@ def descend(network: Network, gradient: Callable, steps: Tensor, given: dict[str
         return *rule.step(start, weights, velocity, gradients, drift), sums + more
 
     weights, velocity, sums = ops.fori_loop(0, steps, step, (weights, velocity, ops.zeros(3)))
-    return join_tensors(weights), join_tensors(velocity) if velocity else None, sums
+    return [join_tensors(weights), join_tensors(velocity) if velocity else None, sums]

@@ -88,12 +88,13 @@ def _arguments_of(work: Work) -> Arguments:
     for step, batch in enumerate(work.batches):
         rows[step, : len(batch)] = batch
         layer_seeds[step, : len(batch)] = compiled.layer_seeds(work, batch)
-    arrays = {"steps": np.int32(len(work.batches)), "rows": rows, "seeds": layer_seeds}
+    arrays: Arguments = {"steps": np.int32(len(work.batches)), "rows": rows, "seeds": layer_seeds}
     if noise:
         random = work.random(seeds.Stream.GRADIENT_NOISE)
         arrays["noise_seeds"] = random.integers(-(2**31), 2**31, (steps, 2)).astype(np.int32)
-        arrays["clip"], arrays["expected_size"] = np.float32([noise.clip, noise.expected_size])
-        arrays["deviation"] = np.nextafter(*np.float32([noise.deviation, 2 * noise.deviation]))
+        arrays |= {"clip": np.float32(noise.clip), "divisor": np.float32(noise.expected_size)}
+        # Rounded up, unless it is 0.
+        arrays["deviation"] = np.nextafter(noise.deviation, 2 * noise.deviation, dtype=np.float32)
     return arrays
 
 
@@ -203,7 +204,7 @@ def train_group(network: Network, clipper: Clipper, **given: Tensor) -> Tensors:
             total, sums = network.clipped_sum(at, x, y, seeds, rows >= 0, clipper, own["clip"])
             noise = own["deviation"] * standard_normal(own["noise_seeds"][step], len(start))
             pairs = zip(total, network.split(noise), strict=True)
-            return [(clipped + added) / own["expected_size"] for clipped, added in pairs], sums
+            return [(clipped + added) / own["divisor"] for clipped, added in pairs], sums
 
         flat = {"start": start, "weights": start}
         flat |= {"velocity": ops.zeros_like(start)} if "momentum" in own else {}

@@ -22,7 +22,7 @@ def local_sgd(work: Work, rule: StepRule, start: np.ndarray) -> np.ndarray:
     """Δ = θ − θ⁰ after a step on each of the client's batches."""
     weights, velocity = [start.copy()], [0.0]
     for rows in work.batches:
-        gradient = work.gradient(*rule.point([start], weights), rows)
+        gradient = work.gradient(rule.point([start], weights)[0], rows)
         weights, velocity = rule.step([start], weights, velocity, [gradient], [rule.drift])
     return np.subtract(weights[0], start, out=weights[0])
 

@@ -4,45 +4,33 @@ import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from tffdp.data import files, labels
-from tffdp.data.columns import round_origin, text_of
+from tffdp.data import files, fitting, labels
+from tffdp.data.columns import text_of
 from tffdp.data.pool import Pool, check_client_names, check_size, is_image, numbered
-from tffdp.data.schema import Schema
 from tffdp.errors import UsageError, listing
 from tffdp.paths import typed_path
 
 _FORMS = "Give (x, y), (x, y, client_ids), or a list or dict of each client's (x, y)"
 _MOST_NPZ_BYTES = 8_000_000_000
 
-
-class _Part(NamedTuple):
-    x: np.ndarray
-    y: np.ndarray
-    ids: np.ndarray  # blank if the rows have no clients
+_Part = tuple[np.ndarray, np.ndarray, np.ndarray]  # x, y, and ids that are blank without clients
 
 
-def read(
-    source: object, *, test: object = None, schema: Schema | None = None, task: str | None = None
-) -> Pool:
+def read(source: Any, *, test: Any = None, schema: Any = None, task: str | None = None) -> Pool:
     training, testing = _parts(source)
     if test is not None and testing:
         raise UsageError("test does not apply: the file has x_test and y_test. Leave it out.")
     parts = training + (testing if test is None else _parts(test)[0])
-    kinds = {
-        f"{x.dtype} {x.shape[1:]} with {'text' if y.dtype == object else 'numbers'} {y.shape[1:]}"
-        for x, y, _ in parts
-    }
+    kinds = sorted({f"x {x.dtype} {x.shape[1:]}, y {y.dtype} {y.shape[1:]}" for x, y, _ in parts})
     if len(kinds) > 1:
-        raise UsageError(
-            f"Inputs and labels must all be of one kind, not {listing(sorted(kinds))}."
-        )
-    check_size("The data", (sum(len(part.y) for part in parts), *parts[0].x.shape[1:]))
+        raise UsageError(f"Inputs and labels must all be of one kind, not {listing(kinds)}.")
+    check_size("The data", (sum(len(x) for x, _, _ in parts), *parts[0][0].shape[1:]))
     x, y, row_ids = map(np.concatenate, zip(*parts, strict=True))  # copies, safe from later edits
-    count = sum(len(part.y) for part in training)
+    count = sum(len(part[0]) for part in training)
     owners, ids = numbered(row_ids, sort=not isinstance(source, list | Mapping))
     return dataclasses.replace(
         labels.of_arrays(x, y, schema, task),
@@ -67,7 +55,7 @@ def _parts(source: object) -> tuple[list[_Part], list[_Part]]:
         raise UsageError(f"Cannot load this {kind}. {_FORMS}, and a test set apart as test=test.")
     check_client_names([str(client) for client in clients])
     parts = {str(id_): _checked(f"Client {id_!r}", *pair) for id_, pair in clients.items()}
-    return [part._replace(ids=part.ids + id_) for id_, part in parts.items()], []
+    return [(x, y, blanks + id_) for id_, (x, y, blanks) in parts.items()], []
 
 
 def _npz(path: Path) -> tuple[list[_Part], list[_Part]]:
@@ -89,17 +77,14 @@ def _checked(name: str, x: Any, y: Any, ids: Any = None) -> _Part:
         raise UsageError(f"{name} has {len(x):,} inputs and {len(y):,} labels.")
     x = x if x.dtype == np.uint8 and is_image(x) else _as_float32(name, x)  # only pixels are scaled
     y = y.ravel() if y.size == len(y) else y
-    if y.dtype.kind not in "biuf" or not np.isfinite(y).all():
-        y = _texts(f"{name}: y", y)
+    is_number = y.dtype.kind in "biuf" and np.isfinite(y).all()
+    y = y.astype(float if y.ndim == 1 else np.float32) if is_number else _texts(f"{name}: y", y)
     if ids is None:
-        return _Part(x, y, np.full(len(y), "", object))
+        return x, y, np.full(len(y), "", object)
     ids = _dense(f"{name}: client_ids", ids)
     if ids.shape != (len(y),) or (ids.dtype.kind == "f" and (ids % 1 > 0).any()):
-        raise UsageError(
-            f"{name}: client_ids, the third array, must hold a text or a whole number for each of "
-            f"the {len(y):,} rows. For weights, use class_weight."
-        )
-    return _Part(x, y, _texts(f"{name}: client_ids", ids))
+        raise UsageError(f"{name}: client_ids must be a text or a whole number a row, not weights.")
+    return x, y, _texts(f"{name}: client_ids", ids)
 
 
 def _dense(name: str, values: Any) -> np.ndarray:
@@ -117,16 +102,14 @@ def _as_float32(name: str, x: np.ndarray) -> np.ndarray:
     x = x[:, None] if x.ndim == 1 else x
     try:
         with np.errstate(over="ignore"):
-            narrow = (x.astype(object) if x.dtype.kind in "mM" else x).astype(
-                np.float32, copy=False
-            )
+            narrow = np.asarray(x.astype(str) if x.dtype.kind in "mM" else x, np.float32)
     except (TypeError, ValueError, OverflowError) as error:
         raise UsageError(f"{name}: x must be an array of numbers ({error}).") from None
     if not (is_finite := np.isfinite(narrow).reshape(len(x), -1).all(axis=1)).all():
         raise UsageError(f"{name}: row {is_finite.argmin()} of x holds NaN, infinity or over 3e38.")
     # From 2**24 on, float32 skips whole numbers.
     for place in np.flatnonzero(np.abs(narrow[0]) >= 2**24) if x.ndim == 2 else ():
-        if origin := round_origin(x[:, place].astype(float)):
+        if origin := fitting.round_origin(x[:, place].astype(float)):
             raise UsageError(f"{name}: float32 would merge column {place} of x. Subtract {origin}.")
     return narrow
 

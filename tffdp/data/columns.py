@@ -1,30 +1,22 @@
-"""The one encoder of a table's cells, and fitting a column that no schema declares.
+"""The one encoder of a table's cells, for training and for predicting alike.
 
-A column's cells are an array of numbers, or an array of stripped texts. `Column` applies a
-description and reads each cell by itself; only `typed` and `fitted` look across rows.
+A column's cells are an array of numbers, or of stripped texts. Each cell is read by itself,
+whatever the other rows hold.
 """
 
-import collections
 import dataclasses
 import functools
-import math
-import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from tffdp.data.spreadsheet import to_numbers
-from tffdp.errors import UsageError
 
 LARGEST = float(np.finfo(np.float32).max)
 FAR_FROM_ZERO = 10_000  # times a column's range: float32 then has three digits left for it
-MOST_CATEGORIES = 1000
 _GAPS = ("", "?", "na", "n/a", "#n/a", "nan", "null")
-_GAPS_AMONG_NUMBERS = ("none", "-", "–", ".")  # elsewhere, these may be categories
-_LOOKS_NUMERIC = re.compile(r"[-+(]?[$€£]?\s?[-+]?[\d.,'\s]*\d\s?[-%$€£)]?")
-
-Markers = Sequence[str] | None  # the cells that mark a gap; None for the usual ones
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +32,8 @@ class Column:
     origin: float = dataclasses.field(default=0.0, repr=False)
     # The number that stands for a bad cell, or the place of the category that stands for a gap.
     fill: float | None = dataclasses.field(default=None, repr=False)
-    missing: Markers = dataclasses.field(default=None, repr=False)
+    # The cells that mark a gap, or None for the usual ones.
+    missing: Sequence[str] | None = dataclasses.field(default=None, repr=False)
 
     def __str__(self) -> str:
         less = f" (less {self.origin:.15g})" if self.origin else ""
@@ -57,7 +50,7 @@ class Column:
     def values(self, cells: np.ndarray) -> np.ndarray:
         """In float64, the numbers or the categories' places. NaN marks a bad cell."""
         if self.categories:
-            return _places(as_texts(cells), self.categories)
+            return _places(cells, self.categories)
         numbers = (self.numbers(cells) - self.origin).clip(*self.bounds or (-np.inf, np.inf))
         return np.where(np.abs(numbers) <= LARGEST, numbers, np.nan)
 
@@ -90,56 +83,22 @@ def as_texts(cells: np.ndarray) -> np.ndarray:
     return cells if cells.dtype == object else np.array(list(map(text_of, cells)), object)
 
 
-def _places(texts: np.ndarray, categories: Sequence[str]) -> np.ndarray:
+def cells_of(series: Any) -> np.ndarray:
+    """From a column of a DataFrame."""
+    if isinstance(series.dtype, np.dtype) and series.dtype.kind in "iuf":
+        return series.to_numpy()
+    return np.array(list(map(text_of, series.to_numpy(object))), object)
+
+
+def _places(cells: np.ndarray, categories: Sequence[str]) -> np.ndarray:
     """A cell matches a category by its text or else by its number, as 1.0 and true match 1."""
 
-    def keys(text: str) -> Iterable[object]:
+    def keys(text: str) -> tuple:
         number = to_numbers([{"false": "0", "true": "1"}.get(text.lower(), text)])[0]
         return (text, number) if abs(number) < 2**53 else (text,)  # longer ones would round
 
-    def place(text: str) -> float:
-        return next((known[key] for key in keys(text) if key in known), np.nan)
+    def place(cell: object) -> float:
+        return next((known[key] for key in keys(text_of(cell)) if key in known), np.nan)
 
     known = {key: place for place, name in enumerate(categories) for key in keys(name)}
-    return np.array(list(map(functools.cache(place), texts)), float)
-
-
-def typed(column: Column, cells: np.ndarray) -> np.ndarray:
-    """Numbers if half the filled cells look like them: one typo must not make categories."""
-    numbers = column.values(cells)
-    if cells.dtype != object:
-        return numbers
-    unread = cells[np.isnan(numbers)]
-    unread = [
-        text for text in unread[~column.gaps(unread)] if text.lower() not in _GAPS_AMONG_NUMBERS
-    ]
-    words = len(unread) - sum(map(bool, map(_LOOKS_NUMERIC.fullmatch, unread)))
-    return numbers if 2 * words <= len(unread) + np.isfinite(numbers).sum() else cells
-
-
-def fitted(column: Column, good_cells: np.ndarray, *, fills: bool) -> Column:
-    """The column with the categories or the origin, and the fill, that these cells give."""
-    if good_cells.dtype != object:
-        origin = round_origin(good_cells)
-        fill = float(np.median(good_cells)) - origin if fills else None
-        return dataclasses.replace(column, origin=origin, fill=fill)
-    counts = collections.Counter(good_cells)
-    names = tuple(sorted(counts))
-    if len(names) > min(MOST_CATEGORIES, max(10, len(good_cells) / 2)):
-        raise UsageError(
-            f"The column {column.name!r} has {len(names):,} different texts, such as "
-            f"{names[0][:40]!r}: ids, dates or free text rather than categories. Leave it out with "
-            "drop_columns, or turn it into numbers."
-        )
-    commonest = names.index(max(names, key=counts.__getitem__))
-    return dataclasses.replace(column, categories=names, fill=commonest if fills else None)
-
-
-def round_origin(numbers: np.ndarray) -> float:
-    """0, unless the numbers lie so far from it that float32 merges them, as it does Unix times."""
-    least, most = float(numbers.min()), float(numbers.max())
-    is_far = min(abs(least), abs(most)) > FAR_FROM_ZERO * (most - least)
-    if not is_far or len(np.unique(numbers.astype(np.float32))) == len(np.unique(numbers)):
-        return 0.0
-    step = 10.0 ** math.ceil(math.log10(most - least))
-    return math.floor(least / step) * step
+    return np.array(list(map(functools.cache(place), cells.tolist())), float)

@@ -11,10 +11,8 @@ from typing import Any
 
 from tffdp.errors import UsageError
 
-TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".dat")
-WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
-PARQUET_SUFFIXES = (".parquet", ".pq")
-TABLES = (*TEXT_SUFFIXES, *WORKBOOK_SUFFIXES, *PARQUET_SUFFIXES)
+WORKBOOKS, PARQUET = (".xlsx", ".xlsm"), (".parquet", ".pq")
+TABLES = (".csv", ".tsv", ".txt", ".data", ".dat", *WORKBOOKS, *PARQUET)
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zip": None}
 _LITTER = ("Thumbs.db", "desktop.ini", "__MACOSX", "_SUCCESS")
 
@@ -80,4 +78,4 @@ def tables_in(folder: Path) -> list[Path]:
 
 def is_partitioned(folder: Path) -> bool:
     """Whether it is one Parquet table, as `partition_cols` writes it in folders such as site=a."""
-    return any(suffix_of(path) in PARQUET_SUFFIXES for path in folder.glob("*=*/**/*"))
+    return any(suffix_of(path) in PARQUET for path in folder.glob("*=*/**/*"))

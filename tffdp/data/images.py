@@ -11,7 +11,6 @@ from tqdm import tqdm
 
 from tffdp.data import arrays, files
 from tffdp.data.pool import Pool, check_client_names, check_size
-from tffdp.data.schema import Schema
 from tffdp.errors import UsageError, listing
 from tffdp.paths import typed_path
 
@@ -23,7 +22,7 @@ def are_in(folder: Path) -> bool:
     return any(path.suffix.lower() in _SUFFIXES for path in _leaves(folder))
 
 
-def read(folder: Path, *, test: Any = None, schema: Schema | None = None) -> Pool:
+def read(folder: Path, *, test: Any = None, schema: Any = None) -> Pool:
     folders = [folder] if test is None else [folder, typed_path(test)]
     listed = [_listed(each) for each in folders]
     pixels = np.split(_pixels([path for paths in listed for path in paths]), [len(listed[0])])

@@ -10,15 +10,16 @@ from tffdp.data import partitions
 from tffdp.declarations import Declared, choice, positive, setting, switch, whole
 from tffdp.errors import UsageError, whole_number
 
-_fraction = positive(zero=True, below=1)
+_fraction, _bad = positive(zero=True, below=1), choice(("error", "drop", "fill"))
 
 
 def _text(_: str, name: object) -> str:
     return str(name)
 
 
-def _texts(_: str, names: object) -> list[str]:
-    return [str(name).strip() for name in np.atleast_1d(np.array(names, object))]
+def _texts(option: str, names: object) -> list[str] | None:
+    texts = [str(name).strip() for name in np.atleast_1d(np.array(names, object))]
+    return texts if texts or option == "missing" else None
 
 
 def _list_setting(meaning: str) -> Any:
@@ -65,10 +66,7 @@ class DataOptions(Declared):
     schema: Any = setting(
         "Public bounds, categories and classes, as a dict or a TOML file.", parse=str, common=True
     )
-    bad_rows: str | None = setting(
-        "What a bad cell does: error (the default), drop or fill.",
-        choice(("error", "drop", "fill")),
-    )
+    bad_rows: str | None = setting("What a bad cell does: error (the default), drop or fill.", _bad)
     missing: Sequence[str] | None = _list_setting("Gap markers, in place of ?, NA, NaN and null.")
     encoding: str | None = setting("The encoding of text files (default utf-8).", _text)
     column_names: Sequence[str] | None = _list_setting("The names, if the files have no header.")
@@ -78,15 +76,16 @@ class DataOptions(Declared):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (self.folds is None) != (self.fold is None) or (
-            self.folds and self.val_fraction is not None
-        ):
-            raise UsageError("Cross-validation takes both folds and fold, and no val_fraction.")
-        if self.folds:
+        if self.folds is not None or self.fold is not None:
+            if self.folds is None or self.fold is None or self.val_fraction is not None:
+                raise UsageError("Cross-validation takes both folds and fold, and no val_fraction.")
             fold = whole_number("fold", self.fold, least=0, most=self.folds - 1)
             object.__setattr__(self, "fold", fold)
 
     @property
-    def not_inputs(self) -> list[str]:
-        """The columns of ids, and those that are dropped."""
-        return [*filter(None, (self.client_column, self.person_column)), *(self.drop_columns or ())]
+    def label(self) -> str:
+        return self.label_column or "label"
+
+    @property
+    def id_columns(self) -> list[str]:
+        return [name for name in (self.client_column, self.person_column) if name]

@@ -88,7 +88,7 @@ class Pool:
     task: str = "classification"
     label_bounds: tuple[float, float] | None = None  # a regression's, from the schema
     is_test: np.ndarray | None = None  # None if the source has no test set
-    is_kept: np.ndarray | None = None  # None if no row was dropped
+    is_kept: np.ndarray | None = None  # None if no row can have been dropped
     owners: np.ndarray | None = None  # a place in `ids`, or -1; None if rows have no owner
     ids: Sequence[str] = ()
     persons: np.ndarray | None = None  # a place in `person_ids`, or -1
@@ -126,10 +126,8 @@ def check_client_names(names: Sequence[str]) -> None:
     words = set(re.split(r"[\W\d_]+", " ".join(names).lower()))
     is_split = words & {"train", "training"} and words & {"test", "testing", "val", "validation"}
     if len(names) > 1 and (is_split or "test" in map(str.lower, names)):
-        raise UsageError(
-            f"{listing(names)} would be trained on alike. Give a test set apart, as in "
-            "load(train, test=test), or rename them if they are clients."
-        )
+        advice = "Give a test set apart, as in load(train, test=test), or rename the clients"
+        raise UsageError(f"{listing(names)} would be trained on alike. {advice}.")
     if len(set(names)) < len(names):
         raise UsageError(f"Two of the clients {listing(names)} have one name. Keep one, or rename.")
 

@@ -32,9 +32,9 @@ def parse(schema: object, label_column: str | None = None, task: str | None = No
     return {str(name): _entry(name, entry) for name, entry in schema.items()}
 
 
-def _is_pair(entry: object) -> bool:
+def _is_pair(entry: Any) -> bool:
     is_two = isinstance(entry, tuple | list) and len(entry) == 2
-    return is_two and all(isinstance(each, Real) and type(each) is not bool for each in entry)  # type: ignore[attr-defined]
+    return is_two and all(isinstance(each, Real) and type(each) is not bool for each in entry)
 
 
 def _entry(name: str, entry: Any) -> Entry:
@@ -60,17 +60,18 @@ def _name(value: object) -> str:
     return text_of(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def declared(name: str, entry: Entry, *, fills: bool = False) -> Column:
-    """The column that an entry declares. Nothing of it comes from the data."""
-    if isinstance(entry, list):
-        return Column(name, tuple(map(_name, entry)), is_declared=True)
+def column_of(name: str, entry: Entry | None, missing: Any = None, fills: bool = False) -> Column:
+    """The column as far as the user has declared it. Nothing of it comes from the data."""
+    if not isinstance(entry, dict):
+        categories = tuple(map(_name, entry)) if entry else None
+        return Column(name, categories, is_declared=bool(entry), missing=missing)
     low, high = entry["low"], entry["high"]
     origin = low if min(abs(low), abs(high)) > FAR_FROM_ZERO * (high - low) else 0.0
     bounds, fill = (low - origin, high - origin), (low + high) / 2 - origin if fills else None
-    return Column(name, is_declared=True, bounds=bounds, origin=origin, fill=fill)
+    return Column(name, is_declared=True, bounds=bounds, origin=origin, fill=fill, missing=missing)
 
 
 def warn_of_clamping(name: str, numbers: np.ndarray, bounds: Any) -> None:
     if count := np.count_nonzero(numbers != numbers.clip(*bounds)):
-        message = f"Values of {name!r} outside the schema's bounds are clamped"
-        warnings.warn(f"{message}: {count:,} of {len(numbers):,}.", stacklevel=2)
+        message = f"Values of {name!r} outside the schema's bounds are clamped, in {count:,} rows."
+        warnings.warn(message, stacklevel=2)

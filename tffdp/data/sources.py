@@ -43,10 +43,7 @@ def resolve(source: object) -> tuple[str, Reader]:
 def _reader_of(path: Path) -> Reader:
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises in a closed folder)
         raise UsageError(f"There is no file or folder {path}.")
-    is_table = (
-        files.is_partitioned(path) if path.is_dir() else files.suffix_of(path) in files.TABLES
-    )
-    if is_table or files.tables_in(path):
+    if files.suffix_of(path) in files.TABLES or files.tables_in(path) or files.is_partitioned(path):
         return _table_reader()
     if images.are_in(path):
         return images.read
@@ -55,10 +52,10 @@ def _reader_of(path: Path) -> Reader:
     readers: dict[str, Reader] = {".npz": arrays.read, ".bin": named.read_cifar_sample}
     readers |= dict.fromkeys(named.DATABASE_SUFFIXES, named.read_database)
     if path.is_dir() or path.suffix.lower() not in readers:
-        raise UsageError(
-            f"Cannot tell how to read {path.name}. Give a folder of tables, of images by class or "
-            f"of LEAF's JSON, or a file that ends in one of {', '.join([*files.TABLES, *readers])}."
+        kinds = (
+            f"a folder of tables, images or LEAF's JSON, or {', '.join([*files.TABLES, *readers])}"
         )
+        raise UsageError(f"Cannot tell how to read {path.name}. Give {kinds}.")
     return readers[path.suffix.lower()]
 
 

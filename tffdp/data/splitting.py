@@ -25,6 +25,9 @@ from tffdp.errors import UsageError
 FEW_CLIENTS = 50  # with fewer, a held-out tenth of them is too small a sample
 TRAIN, VALIDATION, TEST = range(3)
 _TEST_DRAWS, _CLIENT_DRAWS, _VALIDATION_DRAWS = range(3)
+_SIZES_CONDITION = "the sizes of the data's own clients, whose rows were partitioned anew"
+
+Rows = np.ndarray  # an entry for each row
 
 
 @dataclasses.dataclass
@@ -56,24 +59,19 @@ def split(pool: Pool, options: DataOptions, *, stratified: bool) -> Split:
             made.caveats.append("Some test rows are of persons who have training rows too.")
     elif options.partition is None:
         rows = rows[owners[rows] >= 0]
-        made = Split(
-            rows, owners[rows], _by_client(owners[rows], pool, options, stratified), pool.ids
-        )
+        parts = _by_client(owners[rows], pool.ids, options, stratified)
+        made = Split(rows, owners[rows], parts, pool.ids)
     else:
         # A row that is dropped may have no label to go by.
         rows = rows[is_kept[rows]] if partitions.parse(options.partition).uses_labels else rows
         made = _simulated(rows, pool.labels[places], options, stratified)
         if pool.owners is not None and options.unit == "client" and not stratified:
-            made.conditions.append(
-                "the sizes of the data's own clients, whose rows were partitioned anew"
-            )
-    if pool.is_kept is not None:
+            made.conditions.append(_SIZES_CONDITION)
+    if not is_kept.all():
         _drop_bad_rows(made, pool, is_kept, options)
     own_test = np.flatnonzero(is_test & is_kept)
-    made.rows, made.owners = (
-        places[np.r_[made.rows, own_test]],
-        np.r_[made.owners, owners[own_test]],
-    )
+    made.rows = places[np.r_[made.rows, own_test]]
+    made.owners = np.r_[made.owners, owners[own_test]]
     made.parts = np.r_[made.parts, np.full(len(own_test), TEST)]
     return made
 
@@ -86,16 +84,12 @@ def _draws(options: DataOptions, step: int) -> Generator:
 def _chosen_clients(owners: np.ndarray, options: DataOptions) -> np.ndarray:
     roster = np.setdiff1d(owners, [-1])
     if (options.clients or 0) > len(roster):
-        raise UsageError(
-            f"The data has {len(roster):,} clients, not {options.clients:,}. Ask for fewer, or "
-            "give a partition, such as iid, to simulate more."
-        )
+        advice = "Ask for fewer, or give a partition, such as iid, to simulate more"
+        raise UsageError(f"The data has only {len(roster):,} clients. {advice}.")
     return _draws(options, _CLIENT_DRAWS).permutation(roster)[: options.clients]
 
 
-def _by_client(
-    owners: np.ndarray, pool: Pool, options: DataOptions, stratified: bool
-) -> np.ndarray:
+def _by_client(owners: Rows, ids: Sequence[str], options: DataOptions, stratified: bool) -> Rows:
     """Each row's part, from holding out some of the pool's own clients or some rows of each."""
     roster, sizes = np.unique(owners, return_counts=True)
     whole = options.unit == "client" and len(roster) >= FEW_CLIENTS
@@ -104,10 +98,8 @@ def _by_client(
     # Only at example level are sizes public, and may show that clients have no rows to spare.
     if whole or (options.unit == "example" and sizes.mean() < 1.25):
         return _parts(owners, options, whole=True)
-    _check_folds(options, len(owners), "rows")
-    each = [
-        _parts_of_client(pool.ids[i], size, options) for i, size in zip(roster, sizes, strict=True)
-    ]
+    _check_folds(options, len(owners))
+    each = [_parts_of_client(ids[i], n, options) for i, n in zip(roster, sizes, strict=True)]
     return np.concatenate(each)[np.argsort(np.argsort(owners, kind="stable"))]
 
 
@@ -148,9 +140,7 @@ def _by_person(made: Split, persons: np.ndarray, options: DataOptions) -> Split:
     return dataclasses.replace(made, parts=parts[places])
 
 
-def _simulated(
-    rows: np.ndarray, labels: np.ndarray, options: DataOptions, stratified: bool
-) -> Split:
+def _simulated(rows: Rows, labels: Rows, options: DataOptions, stratified: bool) -> Split:
     """Holds out test rows, and partitions the rest among new clients."""
     partition, rng = partitions.parse(options.partition), _draws(options, _CLIENT_DRAWS)
     clients, each = options.clients or 0, options.examples_per_client or 0
@@ -180,14 +170,11 @@ def _simulated(
     else:
         rows = rng.choice(rows, clients * each, replace=False) if each else rows
         owners = partition.assign(labels[rows], clients, rng)
-        is_held = _validation(
-            owners, options, whole=options.unit == "client" and clients >= FEW_CLIENTS
-        )
+        whole = options.unit == "client" and clients >= FEW_CLIENTS
+        is_held = _validation(owners, options, whole=whole)
     if options.unit == "client":
-        caveats.append(
-            f"The clients are simulated (partition {partition}): one person's examples may "
-            "lie with several clients."
-        )
+        caveat = "one person's examples may lie with several clients"
+        caveats.append(f"The clients are simulated (partition {partition}): {caveat}.")
     parts = np.r_[np.where(is_held, VALIDATION, TRAIN), np.full(len(test_rows), TEST)]
     owners, ids = np.r_[owners, np.full(len(test_rows), -1)], [*map(str, range(clients))]
     conditions = ["the labels, by which the examples were partitioned"] * partition.uses_labels
@@ -210,17 +197,15 @@ def _drop_bad_rows(made: Split, pool: Pool, is_kept: np.ndarray, options: DataOp
     if not np.isin(emptied, present).all():
         made.conditions.append(f"which {kind} have a row with no bad cell")
     if options.unit == "example" and kind == "clients":
-        made.caveats.append(
-            "Which rows were dropped as bad: the public sizes count only the rows that were kept."
-        )
+        caveat = "the public sizes count only the rows that were kept"
+        made.caveats.append(f"Which rows were dropped as bad: {caveat}.")
 
 
 def _parts(groups: np.ndarray, options: DataOptions, *, whole: bool) -> np.ndarray:
     is_test = _hold_out(groups, options.test_fraction, _draws(options, _TEST_DRAWS), whole=whole)
     parts = np.full(len(groups), TEST)
-    parts[~is_test] = np.where(
-        _validation(groups[~is_test], options, whole=whole), VALIDATION, TRAIN
-    )
+    is_held = _validation(groups[~is_test], options, whole=whole)
+    parts[~is_test] = np.where(is_held, VALIDATION, TRAIN)
     return parts
 
 
@@ -230,22 +215,20 @@ def _validation(groups: np.ndarray, options: DataOptions, *, whole: bool) -> np.
     if not options.folds:
         return _hold_out(groups, options.val_fraction, rng, whole=whole)
     present, places = np.unique(groups, return_inverse=True)
-    _check_folds(
-        options, *((len(present), "clients or persons") if whole else (len(groups), "rows"))
-    )
+    _check_folds(options, len(present if whole else groups))
     if whole:
         return rng.permutation(len(present))[places] % options.folds == options.fold
     return np.argsort(np.lexsort((rng.random(len(groups)), places))) % options.folds == options.fold
 
 
-def _check_folds(options: DataOptions, available: int, what: str) -> None:
+def _check_folds(options: DataOptions, available: int) -> None:
     if (options.folds or 0) > available:
-        raise UsageError(f"{available:,} {what} cannot make {options.folds:,} folds.")
+        raise UsageError(
+            f"{available:,} clients, persons or rows cannot make {options.folds:,} folds."
+        )
 
 
-def _hold_out(
-    groups: np.ndarray, fraction: float | None, rng: Generator, *, whole: bool
-) -> np.ndarray:
+def _hold_out(groups: Rows, fraction: float | None, rng: Generator, *, whole: bool) -> Rows:
     """Marks a fraction of the groups if `whole`, else of each group's rows, never all of them.
 
     Without `whole`, the rows that are marked in one group depend on the sizes of all groups.

@@ -59,8 +59,7 @@ class Sheet(NamedTuple):
             line = cells.isin(refused).any(axis="columns").idxmax()
             raise UsageError(
                 f"{self.name}, line {line}: {min(refused & {*cells.loc[line]})!r} may have a "
-                "decimal mark or a thousands separator. Save the file with commas between cells, "
-                "decimal points and no thousands separators."
+                "decimal mark or a thousands separator. Save the file as CSV with decimal points."
             )
         return cells.map(lambda text: text.translate(_PLAIN[mark]) if text in unclear else text)
 
@@ -174,6 +173,7 @@ def sheet_of(
             f"{name}, line {stray.idxmax()} has a cell in a column with no name. Put quotation "
             "marks around a cell that holds the separator, or else name every column."
         )
-    width = max(place for place in range(longest) if names[place]) + 1
-    lengths = pd.Series([len(rows[line]) for line in lines], lines)
-    return Sheet(name, names[:width], cells.iloc[:, :width], lengths)
+    used = [place for place in range(longest) if names[place] or cells[place].any()]
+    lengths = pd.Series([len(rows[line]) - used[0] for line in lines], lines)
+    cells = cells[used].set_axis(range(len(used)), axis="columns")
+    return Sheet(name, [names[place] for place in used], cells, lengths)

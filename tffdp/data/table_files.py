@@ -3,155 +3,99 @@
 import os
 import warnings
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import numpy as np
-import pandas as pd
 
 from tffdp.data import files
 from tffdp.data.columns import text_of
 from tffdp.data.options import DataOptions
 from tffdp.data.pool import check_client_names
-from tffdp.data.spreadsheet import MOST_BYTES, MOST_CELLS, Sheet, column_key, read_sheet, sheet_of
+from tffdp.data.spreadsheet import MOST_BYTES, MOST_CELLS, column_key, read_sheet, sheet_of
 from tffdp.errors import UsageError, listing
 from tffdp.paths import typed_path
-
-UNNAMED = "Unnamed: 0"  # pandas' name for a first column that has none
 
 
 class Table(NamedTuple):
     name: str
-    columns: dict[str, np.ndarray]  # of numbers, or of texts
-    rows: Sequence[object]  # what messages call each row: a file's lines, or a DataFrame's index
-    categorical: Sequence[str] = ()  # the columns with pandas' dtype "category"
+    frame: Any  # a DataFrame. That of a file is indexed by line
     client: str = ""  # in a folder, a workbook or a dict, each table is one
 
 
 def tables_of(source: object, options: DataOptions) -> list[Table]:
-    if isinstance(source, str | os.PathLike):
-        return _from_path(typed_path(source), options)
-    if options.encoding or options.column_names:
-        raise UsageError("encoding and column_names are for files. Leave them out.")
-    if not isinstance(source, list | Mapping):
-        return [from_frame("The DataFrame", source, _named_in(options))]
-    frames = list(source.items() if isinstance(source, Mapping) else enumerate(source))
-    check_client_names([str(client) for client, _ in frames])
-    return [
-        from_frame(f"Client {client!r}", frame, _named_in(options))._replace(client=str(client))
-        for client, frame in frames
-    ]
-
-
-def _named_in(options: DataOptions) -> set[str]:
-    """The keys of the columns that the user has named. They show where the header is."""
-    return {column_key(name) for name in (options.label_column or "label", *options.not_inputs)}
-
-
-def from_frame(name: str, frame: object, wanted: set[str]) -> Table:
-    """The levels of the index become columns if they are `wanted`."""
-    if not isinstance(frame, pd.DataFrame):
-        raise UsageError(f"{name} is a {type(frame).__name__}, where a DataFrame is needed.")
-    levels = [level for level in frame.index.names if level and level not in frame.columns]
-    if levels := [level for level in levels if column_key(str(level)) in wanted]:
-        frame = frame.reset_index(levels)
-    header = [text_of(column) or UNNAMED for column in frame.columns]
-    categorical = [header[place] for place, kind in enumerate(frame.dtypes) if kind == "category"]
-    cells = [_cells_of(series) for _, series in frame.items()]
-    return _table(name, header, cells, frame.index)._replace(categorical=categorical)
-
-
-def _cells_of(series: pd.Series) -> np.ndarray:
-    is_plain = isinstance(series.dtype, np.dtype) and series.dtype.kind in "iuf"
-    return series.to_numpy() if is_plain else np.array([*map(text_of, series.tolist())], object)
-
-
-def _table(name: str, header: list[str], cells: list[np.ndarray], rows: Any) -> Table:
-    if not len(rows):
-        raise UsageError(f"{name} has no rows under a header.")
-    if (repeats := pd.Index(header).duplicated()).any():
-        raise UsageError(f"{name} has two columns named {header[repeats.argmax()]!r}. Rename one.")
-    return Table(name, dict(zip(header, cells, strict=True)), rows)
-
-
-def _from_path(path: Path, options: DataOptions) -> list[Table]:
-    if not path.is_dir() or files.is_partitioned(path):
-        return _from_file(path, options)
-    paths, size = files.tables_in(path), 0
-    for each in paths:  # before any is read
-        size += _unpacked_size(each)
+    if options.only_digits is not None:
+        raise UsageError("only_digits does not apply to a table. Leave it out.")
+    if (options.encoding or options.column_names) and not isinstance(source, str | os.PathLike):
+        raise UsageError("encoding and column_names apply only to files. Leave them out.")
+    if isinstance(source, list | Mapping):
+        frames = source.items() if isinstance(source, Mapping) else list(enumerate(source))
+        check_client_names([str(client) for client, _ in frames])
+        return [Table(f"Client {client!r}", frame, str(client)) for client, frame in frames]
+    if not isinstance(source, str | os.PathLike):
+        return [Table("The DataFrame", source)]
+    path, size = typed_path(source), 0
+    for file in (paths := files.tables_in(path)) or [path]:  # before any is read
+        size += _unpacked_size(file)
         files.check_limit(path.name, "bytes or more when unpacked", size, MOST_BYTES)
-    clients = [files.inner_path(each).stem for each in paths]
-    check_client_names(clients)
-    if others := sorted(each.name for each in {*files.visible_in(path)} - {*paths}):
+    if not paths:
+        return _from_file(path, options)
+    clients = {file: files.inner_path(file).stem for file in paths}
+    check_client_names([*clients.values()])
+    if others := [file.name for file in files.visible_in(path) if file not in clients]:
         warnings.warn(f"Not read, since they are not tables: {listing(others)}.", stacklevel=2)
-    pairs = zip(paths, clients, strict=True)
-    return [
-        table._replace(client=id_) for each, id_ in pairs for table in _from_file(each, options)
-    ]
+    return [t._replace(client=clients[file]) for file in paths for t in _from_file(file, options)]
 
 
 def _unpacked_size(path: Path) -> int:
     with files.reading(path, "a table", MOST_BYTES):
-        if files.suffix_of(path) in files.PARQUET_SUFFIXES:
+        if path.is_dir() or files.suffix_of(path) in files.PARQUET:
             parts = _parquet(path).get_fragments()
             return sum(group.total_byte_size for part in parts for group in part.row_groups)
-        if files.suffix_of(path) in files.WORKBOOK_SUFFIXES:
+        if files.suffix_of(path) in files.WORKBOOKS:
             with zipfile.ZipFile(path) as archive:
                 return sum(entry.file_size for entry in archive.infolist())
-        with files.unpacking(path) as file:  # seeking takes no memory
-            return (
-                path.stat().st_size if path == files.inner_path(path) else file.seek(MOST_BYTES + 1)
-            )
+        if path == files.inner_path(path):
+            return path.stat().st_size
+        with files.unpacking(path) as file:
+            return file.seek(MOST_BYTES + 1)  # it stops at the end, and takes no memory
 
 
 def _from_file(path: Path, options: DataOptions) -> list[Table]:
-    hints, header, suffix = _named_in(options), options.column_names, files.suffix_of(path)
-    if suffix in files.TEXT_SUFFIXES and not path.is_dir():
+    if path.is_dir() or files.suffix_of(path) in files.PARQUET:
+        return [Table(path.name, _read_parquet(path))]
+    not_inputs = {*map(column_key, [*options.id_columns, *(options.drop_columns or ())])}
+    label = column_key(options.label)
+    hints, header = {label, *not_inputs}, options.column_names
+    if files.suffix_of(path) not in files.WORKBOOKS:
         sheet = read_sheet(path, hints=hints, header=header, encoding=options.encoding)
-        # Ids are text, and must not be rewritten as numbers.
-        keys, declared = [*map(column_key, sheet.header)], {*map(column_key, options.schema or ())}
-        skipped = set(map(column_key, options.not_inputs))
-        places = [place for place, key in enumerate(keys) if key not in skipped]
+        keys = {place: column_key(name) for place, name in enumerate(sheet.header)}
+        places = [place for place in keys if keys[place] not in not_inputs]  # ids are text
+        declared = {*map(column_key, options.schema or ())}
         settled = sheet.settled(places, declared=[i for i in places if keys[i] in declared])
-        return [_from_sheet(sheet, dict(settled.items()), options)]
-    files.check_limit(path.name, "bytes when unpacked", _unpacked_size(path), MOST_BYTES)
-    if suffix not in files.WORKBOOK_SUFFIXES:
-        return [from_frame(path.name, _read_parquet(path), hints)]
-    sheets = _read_workbook(path)
-    label = column_key(options.label_column or "label")
-    titles = [t for t, rows in sheets.items() if header or _mentions(rows, label)] or [*sheets][:1]
-    if others := [title for title in sheets if title not in titles]:
+        cells = sheet.cells.drop(columns=places).join(settled)[[*keys]]
+        return [Table(path.name, cells.set_axis(sheet.header, axis="columns"))]
+    book = _read_workbook(path) or {"": {}}
+    titles = [title for title in book if header or _mentions(book[title], label)] or [*book][:1]
+    if others := [title for title in book if title not in titles]:
         warnings.warn(f"Sheets not read, for lack of the label: {listing(others)}.", stacklevel=2)
     check_client_names(titles)
-    found = [sheet_of(f"{path.name}, sheet {t!r}", sheets[t], hints, header) for t in titles]
-    clients = titles if len(titles) > 1 else [""]
-    pairs = zip(found or [sheet_of(path.name, {}, (), None)], clients, strict=True)
-    return [_from_sheet(sheet, {}, options)._replace(client=client) for sheet, client in pairs]
+    tables = []
+    for title in titles:
+        sheet = sheet_of(f"{path.name}, sheet {title!r}", book[title], hints, header)
+        frame = sheet.cells.set_axis(sheet.header, axis="columns")
+        tables.append(Table(sheet.name, frame, title if len(titles) > 1 else ""))
+    return tables
 
 
 def _mentions(rows: dict[int, list[str]], key: str) -> bool:
     return any(key in map(column_key, row) for row in list(rows.values())[:100])
 
 
-def _from_sheet(sheet: Sheet, settled: Mapping[int, pd.Series], options: DataOptions) -> Table:
-    """Also keeps a first row from being lost as a header, or a header from being a row."""
-    keys, first_rows = [*map(column_key, sheet.header)], sheet.cells.head(100).to_numpy()
-    if options.column_names and len(first_rows) and keys == [*map(column_key, first_rows[0])]:
-        raise UsageError(f"{sheet.name} has a header. Leave out column_names.")
-    places = [place for place, name in enumerate(sheet.header) if name or sheet.cells[place].any()]
-    cells = [settled.get(place, sheet.cells[place]).to_numpy() for place in places]
-    return _table(
-        sheet.name, [sheet.header[i] or UNNAMED for i in places], cells, sheet.cells.index
-    )
-
-
 def _read_workbook(path: Path) -> dict[str, dict[int, list[str]]]:
     """The rows of each sheet that is not empty. A formula gives its saved value."""
     import openpyxl
 
-    sheets: dict[str, dict[int, list[str]]] = {}
+    book: dict[str, dict[int, list[str]]] = {}
     quiet, cells = warnings.catch_warnings(action="ignore"), 0  # of styles that openpyxl lacks
     with files.reading(path, "an Excel workbook"), path.open("rb") as file, quiet:
         for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
@@ -160,26 +104,23 @@ def _read_workbook(path: Path) -> dict[str, dict[int, list[str]]]:
                 cells += len(values) or 1
                 files.check_limit(path.name, "cells or more", cells, MOST_CELLS)
                 if any(row := list(map(text_of, values))):
-                    sheets.setdefault(sheet.title, {})[line] = row
-    return sheets
+                    book.setdefault(sheet.title, {})[line] = row
+    return book
 
 
 def _parquet(path: Path) -> Any:
+    """A file, or a folder such as `partition_cols` writes."""
     import pyarrow.dataset
 
     return pyarrow.dataset.dataset(path, format="parquet", partitioning="hive")
 
 
-def _read_parquet(path: Path) -> pd.DataFrame:
-    """In small batches, since a repeated value takes no room in the file."""
-    import pyarrow
-
+def _read_parquet(path: Path) -> Any:
+    """Measures it in small batches first, since a repeated value takes no room in the file."""
     with files.reading(path, "a Parquet file"):
-        dataset, batches, size = _parquet(path), [], 0
-        cells = dataset.count_rows() * len(dataset.schema)
-        files.check_limit(path.name, "cells", cells, MOST_CELLS)
+        dataset, size, cells = _parquet(path), 0, 0
         for batch in dataset.to_batches(batch_size=4096, batch_readahead=0, use_threads=False):
-            batches.append(batch)
-            size += batch.nbytes
+            size, cells = size + batch.nbytes, cells + batch.num_rows * batch.num_columns
+            files.check_limit(path.name, "cells or more", cells, MOST_CELLS)
             files.check_limit(path.name, "bytes or more when unpacked", size, MOST_BYTES)
-        return pyarrow.Table.from_batches(batches, dataset.schema).to_pandas()
+        return dataset.to_table().to_pandas()

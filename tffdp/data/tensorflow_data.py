@@ -10,7 +10,6 @@ import numpy as np
 
 from tffdp.data import arrays, labels
 from tffdp.data.pool import Pool
-from tffdp.data.schema import Schema
 from tffdp.errors import UsageError
 
 _INFINITE_CARDINALITY = -1  # tf.data's
@@ -26,7 +25,7 @@ def read(
     test: Any = None,
     label_column: str | None = None,
     drop_columns: Sequence[str] = (),
-    schema: Schema | None = None,
+    schema: Any = None,
     task: str | None = None,
 ) -> Pool:
     """Reads a TFF `ClientData`, a list or dict of each client's `tf.data.Dataset`, or just one."""
@@ -68,10 +67,8 @@ def _pair(element: Any, label_column: str | None, drop_columns: Sequence[str]) -
             return element[inputs[0]], element[label]
     elif isinstance(element, tuple) and len(element) == 2 and not (label_column or drop_columns):
         return element
-    raise UsageError(
-        "A dataset's elements must be (x, y) pairs, or dicts in which label_column names the label "
-        f"and drop_columns leaves one input. These are {element!r:.200}."
-    )
+    advice = "In dicts, name the label with label_column, and leave one input with drop_columns"
+    raise UsageError(f"Elements must be (x, y) pairs or dicts, not {element!r:.200}. {advice}.")
 
 
 def _are_batches(pairs: list[tuple], label_spec: Any, task: str | None) -> bool:
@@ -81,12 +78,8 @@ def _are_batches(pairs: list[tuple], label_spec: Any, task: str | None) -> bool:
     if not x.ndim or not y.ndim or any(len(x) != len(y) for x, y in pairs):
         return False
     # A row of tokens would pass for a batch of single numbers.
-    if (
-        not task
-        and x.shape == y.shape
-        and len(np.unique(y)) > 2 < len(y) - 1
-        and (x[1:] == y[:-1]).all()
-    ):
+    is_shifted = x.shape == y.shape and len(y) > 3 and np.array_equal(x[1:], y[:-1])
+    if is_shifted and not task and len(np.unique(y)) > 2:
         raise UsageError('A dataset\'s labels are its inputs, shifted. Give task="next-token".')
     may_be_one_label = y.ndim == 1 and all(len(y) == 1 or labels.is_one_hot(y) for _, y in pairs)
     # A batch's size is None, unless drop_remainder fixed it.
@@ -106,7 +99,5 @@ def _check_for_copies(pool: Pool) -> None:
     repeating = [len(counts) for counts in copies.values() if math.gcd(*counts.values()) > 1]
     # In a client of few distinct rows it may be chance.
     if len(repeating) == len(copies) or max(repeating, default=0) >= 10:
-        raise UsageError(
-            "Clients hold several copies of each row, which would reach the test set and void an "
-            "example-level guarantee. Load the data without repeat(), and set local_epochs."
-        )
+        advice = "Load the data without repeat(), and set local_epochs"
+        raise UsageError(f"Clients hold copies of each row, which would be tested on. {advice}.")

@@ -86,7 +86,7 @@ def _read(file: Path, *, is_named: bool) -> Iterator[tuple[dict[str, Any], pd.Da
         if inner_path(file).suffix.lower() not in (".csv", ".tsv"):
             raise UsageError("it is not a .csv or .tsv file.")
     sheet = read_sheet(file, hints={"round", "epoch", "step", "acc", "accuracy", "loss", *MEASURES})
-    if any(own < set(sheet.header) for own in ({"engine", "rounds"}, {"name", "epsilon_spent"})):
+    if any(own < set(sheet.cells) for own in ({"engine", "rounds"}, {"name", "epsilon_spent"})):
         return None  # the table of a comparison or of a sweep
     stem = os.path.normpath(
         (file.parent if is_run else inner_path(file).with_suffix("")).absolute()

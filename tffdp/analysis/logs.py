@@ -22,8 +22,8 @@ def runs_in(sheet: Sheet, notes: list[str]) -> dict[str, pd.DataFrame]:
 
     A run has the standard columns and then any other numeric ones. NaN is not measured.
     """
-    cells = sheet.settled(sheet.cells).set_axis(sheet.header, axis="columns")
-    cells = cells[(cells.to_numpy() != sheet.header).any(axis=1)]  # a resumed log repeats these
+    cells = sheet.settled()
+    cells = cells[(cells.to_numpy() != [*cells]).any(axis=1)]  # a resumed log repeats the header
     if len(cells) and _last_row_is_cut(sheet):
         notes.append(f"line {cells.index[-1]} is incomplete, so it is left out.")
         cells = cells.iloc[:-1]
@@ -41,7 +41,7 @@ def runs_in(sheet: Sheet, notes: list[str]) -> dict[str, pd.DataFrame]:
 
 def _last_row_is_cut(sheet: Sheet) -> bool:
     """Whether the writer died in the middle of the last line."""
-    *are_short, is_short = sheet.lengths < len(sheet.header)
+    *are_short, is_short = sheet.is_short
     if is_short or sheet.ends_with_newline:
         # Some writers leave off the empty cells at the end of every row.
         return is_short and not (sheet.ends_with_newline and any(are_short))

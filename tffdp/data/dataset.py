@@ -1,21 +1,28 @@
 """The federated data set: training clients, validation data and a pooled test set."""
 
 import dataclasses
-import functools
 import hashlib
+import textwrap
 import zlib
-from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from tffdp.data.columns import Column
 from tffdp.data.pool import Clients
-from tffdp.data.preprocessing import Preprocessing
+from tffdp.data.schema import Column
 from tffdp.errors import UsageError, listing, one_of
 
-# How the pixels of images were scaled.
-AS_GIVEN, SCALED, INK_AT_ONE = "as given", "0 to 1", "0 to 1, ink at 1"
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Preprocessing:
+    """Maps flat inputs to `(x - mean) / scale`, times `components` if given.
+
+    It is applied by the model's first layers, so that a saved model takes raw inputs.
+    """
+
+    mean: np.ndarray
+    scale: np.ndarray
+    components: np.ndarray | None = None  # (inputs, outputs)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,15 +44,21 @@ class FederatedData:
     target_scaling: tuple[float, float] | None = None  # a regression's centre and scale
     person_ids: tuple[str, ...] = ()
     is_public: bool = False  # a named data set
-    pixels: str | None = None  # of images: AS_GIVEN, SCALED or INK_AT_ONE
-    _test_owners: tuple[np.ndarray, Sequence[str]] | None = None  # each row's place among these ids
+    has_ink_at_one: bool = False  # grey images whose background the kit has put at 0
+    _test_owners: tuple[np.ndarray, Any] | None = None  # each row's place among these ids
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of one input."""
         return self.train.features.shape[1:]
 
-    @functools.cached_property
+    @property
+    def pixels(self) -> str | None:
+        """How the pixels of images were scaled."""
+        scale = "0 to 1" if self.train.features.dtype == np.uint8 else "as given"
+        return "0 to 1, ink at 1" if self.has_ink_at_one else scale if self.is_image else None
+
+    @property
     def test_by_client(self) -> Clients | None:
         """The test rows, grouped by their client. None if they have no clients."""
         if self._test_owners is None:
@@ -73,9 +86,8 @@ class FederatedData:
         for part in parts:
             persons = [] if part.persons is None else [part.persons[part.rows]]
             for numbers in (part.rows, part.offsets, part.labels[part.rows], *persons):
-                digest.update(
-                    numbers.astype("<f8" if numbers.dtype.kind == "f" else "<i8").tobytes()
-                )
+                kind = "<f8" if numbers.dtype.kind == "f" else "<i8"
+                digest.update(numbers.astype(kind).tobytes())
         if fitted := self.preprocessing:
             digest.update(fitted.mean.tobytes() + fitted.scale.tobytes())
             if fitted.components is not None:  # their last digits depend on the processor
@@ -89,15 +101,13 @@ class FederatedData:
 
     def for_unit(self, unit: str) -> Self:
         """A split may have read the clients' sizes or persons, which at client level are secret."""
-        is_for_another = self.person_ids or self.options.get("unit") == "example"
-        if self.is_public or unit != "client" or not is_for_another:
-            return self
         condition = "the clients' sizes, by a split that was made for example level"
         if self.person_ids:
             condition = "which persons the clients hold, by a split that keeps persons whole"
-        return dataclasses.replace(
-            self, conditions=(*dict.fromkeys([*self.conditions, condition]),)
-        )
+        is_for_another = self.person_ids or self.options.get("unit") == "example"
+        if self.is_public or unit != "client" or not is_for_another or condition in self.conditions:
+            return self
+        return dataclasses.replace(self, conditions=(*self.conditions, condition))
 
     def pooled(self) -> Self:
         """The same data with all training clients merged into one, for centralised training."""
@@ -115,7 +125,7 @@ class FederatedData:
             raise UsageError(f"{self.name} was loaded with no {split} data.")
         from tffdp.data.client_data import client_data  # TFF takes seconds to load
 
-        return client_data(clients, self.task, inverts_pixels=self.pixels == INK_AT_ONE)
+        return client_data(clients, self.task, inverts_pixels=self.has_ink_at_one)
 
     def plot(self, kind: str = "labels", ax: Any = None) -> Any:
         """A figure of the training clients' "sizes", "labels" (who holds what) or "examples"."""
@@ -124,30 +134,14 @@ class FederatedData:
         return plots.draw(self.name, self.train, self.classes, kind, ax)
 
     def __repr__(self) -> str:
-        train, lines = self.train, [self.name]
+        train, labels, lines = self.train, self.train.labels[self.train.rows], [self.name]
         lines.append(f"training: {train} ({train.sizes.min():,} to {train.sizes.max():,} each)")
         lines += [f"validation: {self.validation}", f"test: {len(self.test.rows):,} examples"]
-        inputs = "tokens" if self.task == "next-token" else "pixels" if self.is_image else "numbers"
-        lines.append(f"inputs: {' x '.join(map(str, self.shape))} {inputs}")
-        if self.classes:
-            lines.append(f"{self.task}: {len(self.classes):,} labels ({listing(self.classes)})")
-        else:
-            labels = train.labels[train.rows]
-            lines.append(f"regression: labels from {labels.min():g} to {labels.max():g}")
-        if train.persons is not None:
-            lines.append(f"persons: {len(np.unique(train.persons[train.rows])):,} in training")
+        lines.append(f"inputs: {' x '.join(map(str, self.shape))}")
+        span = f"labels from {labels.min():g} to {labels.max():g}"
+        lines.append(f"{self.task}: {listing(self.classes) or span}")
         if self.columns:
-            more = f", and {len(self.columns) - 50:,} more" if len(self.columns) > 50 else ""
-            lines.append(f"columns: {', '.join(map(str, self.columns[:50]))}{more}")
+            lines.append(f"columns: {textwrap.shorten(', '.join(map(str, self.columns)), 1000)}")
         if taken := "; ".join(self.conditions):
             lines.append(f"taken without noise: {taken}. Any ε is conditional on these.")
         return "\n  ".join(lines + [f"note: {caveat}" for caveat in self.caveats])
-
-    # TRANSITIONAL
-    _for_unit = for_unit
-    _is_public = property(lambda self: self.is_public)
-    _has_ink_at_one = property(lambda self: self.pixels == INK_AT_ONE)
-
-    def _notice_edits(self) -> None: ...
-
-    def _as_first_release(self) -> None: ...

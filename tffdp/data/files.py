@@ -1,19 +1,16 @@
 """Opens data files, and says why one cannot be read."""
 
-import bz2
 import contextlib
-import gzip
-import lzma
+import importlib
+import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tffdp.errors import UsageError
+from tffdp.errors import UsageError, listing
 
-WORKBOOKS, PARQUET = (".xlsx", ".xlsm"), (".parquet", ".pq")
-TABLES = (".csv", ".tsv", ".txt", ".data", ".dat", *WORKBOOKS, *PARQUET)
-_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zip": None}
+PACKERS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zip": "zipfile"}
 _LITTER = ("Thumbs.db", "desktop.ini", "__MACOSX", "_SUCCESS")
 
 
@@ -31,51 +28,32 @@ def reading(path: Path, kind: str, most_bytes: int = 2_000_000_000) -> Iterator[
     except UsageError:
         raise
     except Exception as error:  # zipfile and NumPy alone raise a dozen types on bad bytes
-        if isinstance(error, OSError) and error.strerror:
-            raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-        if isinstance(error, MemoryError):
-            raise UsageError(f"{path} needs more memory than there is, or is damaged.") from None
-        raise UsageError(f"{path} is damaged, cut short or not {kind} ({error}).") from None
+        cause = getattr(error, "strerror", None) or f"it is damaged, cut short or not {kind}"
+        raise UsageError(f"Cannot read {path}: {cause} ({error!r:.200}).") from None
 
 
 def visible_in(folder: Path) -> list[Path]:
     """Without hidden files, editors' lock files, and what other programs leave behind."""
-    try:
+    with reading(folder, "a file or folder", 2**63):
         paths = sorted(folder.iterdir()) if folder.is_dir() else []
-    except OSError as error:
-        raise UsageError(f"Cannot read {folder}: {error.strerror}.") from None
     return [path for path in paths if path.name[0] not in ".~" and path.name not in _LITTER]
+
+
+def warn_unread(names: list[str], kind: str) -> None:
+    if names:
+        warnings.warn(f"Not read, since they are not {kind}: {listing(names)}.", stacklevel=2)
 
 
 def inner_path(path: Path) -> Path:
     """A compressed file's path without that suffix: a.csv for a.csv.gz."""
-    return path.with_suffix("") if path.suffix.lower() in _OPENERS else path
-
-
-def suffix_of(path: Path) -> str:
-    """Such as ".csv", also for a.CSV.gz."""
-    return inner_path(path).suffix.lower()
+    return path.with_suffix("") if path.suffix.lower() in PACKERS else path
 
 
 def unpacking(path: Path) -> Any:
     """Opens a file for its bytes, which may be compressed."""
-    if opener := _OPENERS.get(path.suffix.lower(), open):
-        return opener(path, "rb")
+    if path.suffix.lower() != ".zip":
+        return importlib.import_module(PACKERS.get(path.suffix.lower(), "io")).open(path, "rb")
     with zipfile.ZipFile(path) as archive:
         names = [name for name in archive.namelist() if not name.startswith("__MACOSX/")]
-        if len(names) != 1:
-            raise UsageError(f"{path.name} holds {len(names):,} files, not one. Unpack it.")
+        check_limit(path, "files", len(names), 1)
         return archive.open(names[0])
-
-
-def tables_in(folder: Path) -> list[Path]:
-    """A .txt is taken for a note, unless there are several and nothing else."""
-    paths = visible_in(folder)
-    if len(paths) > 1 and all(suffix_of(path) == ".txt" for path in paths):
-        return paths
-    return [path for path in paths if suffix_of(path) in {*TABLES} - {".txt"}]
-
-
-def is_partitioned(folder: Path) -> bool:
-    """Whether it is one Parquet table, as `partition_cols` writes it in folders such as site=a."""
-    return any(suffix_of(path) in PARQUET for path in folder.glob("*=*/**/*"))

@@ -1,19 +1,19 @@
-"""Fits a table's columns to its rows, where no schema declares them. Nothing here is private."""
+"""What is fitted to the data where no schema declares it. None of it is noised."""
 
 import collections
 import dataclasses
 import math
 import re
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from tffdp.data.columns import FAR_FROM_ZERO, Column, as_texts, cells_of
-from tffdp.data.schema import warn_of_clamping
-from tffdp.errors import UsageError
+from tffdp.data.dataset import FederatedData, Preprocessing
+from tffdp.data.schema import FAR_FROM_ZERO, Column, cells_of
+from tffdp.errors import UsageError, whole_number
 
-_MOST_CATEGORIES = 1000
-_GAP_CODES = (-9, -99, -999, -9999)
 _GAPS_AMONG_NUMBERS = ("none", "-", "–", ".")  # elsewhere, these may be categories
 _LOOKS_NUMERIC = re.compile(r"[-+(]?[$€£]?\s?[-+]?[\d.,'\s]*\d\s?[-%$€£)]?")
 
@@ -21,54 +21,42 @@ _LOOKS_NUMERIC = re.compile(r"[-+(]?[$€£]?\s?[-+]?[\d.,'\s]*\d\s?[-%$€£)]?
 def typed(column: Column, series: Any, tables: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The cells as numbers or as texts, and which are bad. `tables` gives each row's table."""
     cells = cells_of(series)
-    if column.categories:
-        return cells, np.isnan(column.values(cells))
-    if series.dtype == "category" and not column.bounds:
-        return cells, column.gaps(cells)
-    numbers = column.numbers(cells)
-    bad = np.isnan(column.values(numbers))
-    if not column.bounds and _are_words(column, as_texts(cells[bad]), np.sum(~bad)):
-        if np.any((np.bincount(tables, bad) == 0) & (np.bincount(tables) > 1)):
-            raise UsageError(f"{column.name!r} holds numbers in one table, and words in another.")
-        return cells, column.gaps(cells)
+    if column.categories or (series.dtype == "category" and not column.bounds):
+        return cells, column.places(cells) < 0 if column.categories else column.gaps(cells)
+    bad = np.isnan(numbers := column.numbers(cells))
+    if cells.dtype == object and not column.bounds:
+        # Over half the filled cells must be words: one typo must not make numbers categories.
+        texts = cells[bad][~column.gaps(cells[bad])]
+        looks = [_LOOKS_NUMERIC.fullmatch(t) for t in texts if t.lower() not in _GAPS_AMONG_NUMBERS]
+        if 2 * looks.count(None) > len(looks) + np.sum(~bad):
+            if np.any((np.bincount(tables, bad) == 0) & (np.bincount(tables) > 1)):
+                raise UsageError(f"{column.name!r} has numbers in one table and words in another.")
+            return cells, column.gaps(cells)
     least = numbers[~bad].min(initial=0)
-    is_code = least in _GAP_CODES and not np.any((least < numbers) & (numbers < least / 10))
-    if is_code and column.missing is None:
+    is_apart = numbers[numbers > least].min(initial=0) > least / 9
+    if least in (-9, -99, -999, -9999) and is_apart and column.missing is None:
         advice = f"If it marks a gap, give missing=['{least:g}'], and if not, missing=[]"
         raise UsageError(f"In {column.name!r}, {least:g} lies far below the rest. {advice}.")
     return numbers, bad
 
 
-def _are_words(column: Column, unread: np.ndarray, numbers: int) -> bool:
-    """Over half the filled cells must be: one typo must not turn numbers into categories."""
-    texts = [
-        cell for cell in unread[~column.gaps(unread)] if cell.lower() not in _GAPS_AMONG_NUMBERS
-    ]
-    return 2 * list(map(_LOOKS_NUMERIC.fullmatch, texts)).count(None) > len(texts) + numbers
-
-
 def fitted(column: Column, cells: np.ndarray, *, fills: bool) -> Column:
-    """An input as declared, or else with the categories or origin, and fill, of these good cells."""
+    """An input as declared, or else with the categories or origin, and fill, of its good cells."""
     if not len(cells):
         raise UsageError(f"{column.name!r} has no usable cell. Leave it out with drop_columns.")
-    if column.bounds:
-        warn_of_clamping(column.name, cells - column.origin, column.bounds)
-    elif not column.categories and cells.dtype != object:
+    if column.bounds and (count := np.sum(column.inputs(cells)[:, 0] != cells - column.origin)):
+        warnings.warn(f"Values of {column.name!r} outside its bounds: {count:,}.", stacklevel=2)
+    if not column.is_declared and cells.dtype != object:
         origin = round_origin(cells)
         fill = float(np.median(cells)) - origin if fills else None
-        column = dataclasses.replace(column, origin=origin, fill=fill)
-    elif not column.categories:
+        return dataclasses.replace(column, origin=origin, fill=fill)
+    if not column.is_declared:
         names, counts = zip(*sorted(collections.Counter(cells).items()), strict=True)
         fill = counts.index(max(counts)) if fills else None
         column = dataclasses.replace(column, categories=names, fill=fill)
-    most = (
-        _MOST_CATEGORIES if column.is_declared else min(_MOST_CATEGORIES, max(10, len(cells) // 2))
-    )
-    if column.width > most:
-        raise UsageError(
-            f"{column.name!r} has {column.width:,} different texts, and the limit is {most:,}. If "
-            "they are ids, dates or free text, leave them out with drop_columns."
-        )
+    if column.width > min(1000, math.inf if column.is_declared else max(10, len(cells) / 2)):
+        advice = "If they are ids, dates or free text, leave them out with drop_columns"
+        raise UsageError(f"{column.name!r} has too many categories, {column.width:,}. {advice}.")
     return column
 
 
@@ -82,13 +70,60 @@ def round_origin(numbers: np.ndarray) -> float:
     return math.floor(least / step) * step
 
 
-def conditions(columns: list[Column]) -> list[str]:
-    """What was taken from the data without noise."""
-    found = [column for column in columns if not column.is_declared]
-    taken = {
-        "the columns' types": bool(found),
-        "the categories of text columns": any(each.categories for each in found),
-        "the values that fill bad cells": any(each.fill is not None for each in found),
-        "the origins that large numbers are counted from": any(each.origin for each in found),
-    }
-    return [condition for condition in taken if taken[condition]]
+def conditions(columns: list[Column]) -> Iterator[str]:
+    """What these columns took from the data."""
+    if found := [column for column in columns if not column.is_declared]:
+        yield "the columns' types"
+    if any(column.categories for column in found):
+        yield "the categories of text columns"
+    if any(column.fill is not None for column in found):
+        yield "the values that fill bad cells"
+    if any(column.origin for column in found):
+        yield "the origins that large numbers are counted from"
+
+
+def with_preprocessing(data: FederatedData, standardize: bool, pca: int | None) -> FederatedData:
+    """Centres and scales by the schema where it can, and else by the training rows."""
+    train, columns, width = data.train, data.columns, math.prod(data.shape)
+    count, step = len(train.rows), max(1, 4_000_000 // width)
+    whole_number("pca", pca or 1, most=min(width, count))
+    whole_number("With pca, the number of inputs", width if pca else 1, most=5000)
+
+    def batches() -> Iterator[np.ndarray]:
+        for rows in np.split(train.rows, range(step, count, step)):
+            yield train.take(rows)[0].reshape(-1, width).astype(float)
+
+    mean, scale, axes, taken = np.zeros(width), np.ones(width), None, [*data.conditions]
+    average = np.sum([batch.sum(axis=0) for batch in batches()], axis=0) / count
+    if standardize and not (columns and all(column.is_declared for column in columns)):
+        squares = sum(np.square(batch - average).sum(axis=0) for batch in batches())
+        mean, scale = average.copy(), np.where(squares > 0, np.sqrt(squares / count), 1)
+        taken.append("the inputs' means and standard deviations")
+    end = 0
+    for column in columns if standardize else ():
+        own = slice(end, end := end + column.width)
+        if column.bounds:  # by the rule of thumb that a range is four standard deviations
+            mean[own], scale[own] = np.mean(column.bounds), np.ptp(column.bounds) / 4
+        elif column.categories:  # a rare category's indicator must not become huge
+            mean[own], scale[own] = 1 / column.width if column.is_declared else mean[own], 1
+    if pca:
+        scatter = sum(x.T @ x for x in ((batch - average) / scale for batch in batches()))
+        axes = np.linalg.eigh(scatter).eigenvectors[:, ::-1][:, :pca]
+        signs = np.sign(axes[np.abs(axes).argmax(axis=0), np.arange(pca)])  # else arbitrary
+        mean, axes = average, (axes * signs).astype(np.float32)
+        taken.append("the principal components")
+    preprocessing = Preprocessing(mean.astype(np.float32), scale.astype(np.float32), axes)
+    return dataclasses.replace(data, preprocessing=preprocessing, conditions=tuple(taken))
+
+
+def with_target_scaling(data: FederatedData, bounds: tuple[float, float] | None) -> FederatedData:
+    """A regression's centre and scale. Bounds also clamp the training labels, and no others."""
+    labels = data.train.labels[data.train.rows].astype(float)
+    if bounds:
+        low, high = bounds
+        data.train.labels[data.train.rows] = labels.clip(low, high)
+        return dataclasses.replace(data, target_scaling=((low + high) / 2, (high - low) / 2))
+    # Rounded, since the fingerprint hashes them and the last digits depend on the processor.
+    scaling = float(np.float32(labels.mean())), float(np.float32(labels.std())) or 1.0
+    taken = (*data.conditions, "the labels' mean and standard deviation")
+    return dataclasses.replace(data, target_scaling=scaling, conditions=taken)

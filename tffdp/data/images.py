@@ -1,7 +1,6 @@
 """Reads a folder of images, laid out as CLIENT/CLASS/image or as CLASS/image."""
 
 import dataclasses
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -28,7 +27,7 @@ def read(folder: Path, *, test: Any = None, schema: Any = None) -> Pool:
     pixels = np.split(_pixels([path for paths in listed for path in paths]), [len(listed[0])])
     parts = []
     for root, paths, x in zip(folders, listed, pixels, strict=False):
-        y, ids = [path.parent.name for path in paths], [path.parts[-3:][0] for path in paths]
+        y, ids = [path.parent.name for path in paths], [path.parent.parent.name for path in paths]
         parts.append((x, y) if paths[0].parent.parent == root else (x, y, ids))
     pool = arrays.read(parts[0], test=parts[1] if test else None, schema=schema)
     return dataclasses.replace(pool, default_clients=None)
@@ -48,8 +47,7 @@ def _listed(folder: Path) -> list[Path]:
         found = listing([*by_depth.values()]) or "no images"
         raise UsageError(f"{folder} holds {found}. Use only CLIENT/CLASS/image or CLASS/image.")
     check_client_names(sorted({path.parts[0] for path in paths}))
-    if others := sorted(map(str, {*leaves} - {*paths})):
-        warnings.warn(f"Not read, since they are not images: {listing(others)}.", stacklevel=2)
+    files.warn_unread(sorted(map(str, {*leaves} - {*paths})), "images")
     return [folder / path for path in paths]
 
 

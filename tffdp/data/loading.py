@@ -1,26 +1,28 @@
-"""`load`: from any source to a federated data set."""
+"""`load`: tells what kind of source it was given, reads it, splits it and preprocesses it."""
 
-import dataclasses
+import functools
 import inspect
-import warnings
+import os
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from tffdp.data import labels, named, partitions, preprocessing, schema, sources, splitting
-from tffdp.data.dataset import AS_GIVEN, INK_AT_ONE, SCALED, FederatedData
+from tffdp.data import arrays, fitting, images, named, partitions, schema, splitting, table_files
+from tffdp.data import tensorflow_data as tf_data
+from tffdp.data.dataset import FederatedData
 from tffdp.data.options import DataOptions
-from tffdp.data.pool import Clients, Pool, is_image
-from tffdp.data.splitting import TEST, TRAIN, VALIDATION
+from tffdp.data.pool import Pool, first_alike
 from tffdp.declarations import keywords_from, names
-from tffdp.errors import UsageError, listing, one_of
+from tffdp.errors import UsageError, one_of
+from tffdp.paths import typed_path
 
-_READER_OPTIONS = (
-    *("test", "client_column", "label_column", "drop_columns", "schema", "bad_rows"),
-    *("only_digits", "person_column", "task", "missing", "encoding", "column_names"),
-)
-# These are split as a user's data is, so that their ε is unconditional. The other named data sets
-# get the stratified split that is usual for benchmarks.
+# A reader takes those of these options that apply to its source. The others apply to any.
+_FOR_TABLES = {"test", "schema", "task", "bad_rows", "missing", "encoding", "column_names"}
+_FOR_TABLES |= {"client_column", "label_column", "person_column", "drop_columns"}
+# These are split as a user's data is. The other named data sets get the stratified split that is
+# usual for benchmarks.
 _NOT_STRATIFIED = ("heart-disease", "parkinsons", "shakespeare")
 
 
@@ -35,42 +37,82 @@ def load(source: object, **keywords: Any) -> FederatedData:
             `tf.data.Dataset`; or a TFF `ClientData`.
     """
     known = {one_of("keyword", name, names(DataOptions)): keywords[name] for name in keywords}
-    return load_with(source, DataOptions(**known))
-
-
-def load_with(source: object, options: DataOptions) -> FederatedData:
-    """`load`, with its keywords already checked."""
-    name, read = sources.resolve(source)
+    options, (name, read) = DataOptions(**known), _resolve(source)
     given = {option: value for option, value in vars(options).items() if value is not None}
-    if options.unit == "person" and options.person_column is None:
-        if name != "parkinsons":
-            raise UsageError('unit="person" needs a table, and its person_column.')
-        given["person_column"] = named.PATIENT
+    if options.unit == "person" and name == "parkinsons":
+        given.setdefault("person_column", named.PATIENT)
     if options.schema is not None:
         given["schema"] = schema.parse(options.schema, options.label_column, options.task)
-    applying = inspect.signature(read).parameters
-    for option in (given.keys() & _READER_OPTIONS) - {"task", *applying}:
-        raise UsageError(f"{option} does not apply to {name}. Leave it out.")
-    pool = read(**{option: given[option] for option in given.keys() & applying.keys()})
+    applying = _FOR_TABLES if read.func is _read_tables else {*inspect.signature(read).parameters}
+    if unfit := given.keys() & {"only_digits", *_FOR_TABLES} - {"task", *applying}:
+        raise UsageError(f"{min(unfit)} does not apply to {name}. Leave it out.")
+    pool = read(**{option: given[option] for option in given.keys() & applying})
     if options.test is not None:  # from here on, the options hold only what run.json can
-        given["test"] = sources.resolve(options.test)[0]
-    options = DataOptions(**_defaults(name, pool, options) | given)
+        given["test"] = _resolve(options.test)[0]
+    options = DataOptions(**_defaults(pool, options) | given)
     _check(name, pool, options)
-    return _assemble(name, pool, options)
+
+    is_stratified = named.is_named(name) and name not in _NOT_STRATIFIED
+    data = splitting.Splitter(pool, options, stratified=is_stratified).split(name)
+    if options.test and pool.task == "classification":
+        trained, tested = (part.labels[part.rows] for part in (data.train, data.test))
+        if not np.isin(tested, trained).any():
+            raise UsageError("No test label occurs in training. Spell them alike.")
+    if options.standardize or options.pca:
+        data = fitting.with_preprocessing(data, bool(options.standardize), options.pca)
+    return data if pool.classes else fitting.with_target_scaling(data, pool.label_bounds)
 
 
-def _defaults(name: str, pool: Pool, options: DataOptions) -> dict[str, Any]:
+def _resolve(source: Any) -> tuple[str, functools.partial]:
+    """The source's name, which holds no folder, and its reader."""
+    if isinstance(source, str) and (found := named.reader(source)):
+        return found[0], functools.partial(found[1])
+    if isinstance(source, str) and not (os.path.lexists(source) or {*source} & {*"./\\"}):
+        one_of("data set", source, named.NAMES)
+    if isinstance(source, str | os.PathLike):
+        path = typed_path(source)
+        name = os.path.normpath(path.absolute()).rpartition(os.sep)[2]
+        # Results on a user's file must not pass for published ones.
+        name = f"local-{name}" if named.is_named(name.lower()) else name
+        return name, functools.partial(_reader_of(path), path)
+    if type(source).__module__.startswith("datasets."):
+        raise UsageError("Give a Hugging Face data set as a DataFrame, from its to_pandas().")
+    parts = [*source.values()] if isinstance(source, Mapping) else source
+    parts = parts if isinstance(parts, list) else [source]
+    pandas = sys.modules.get("pandas")  # whoever has a DataFrame has imported it
+    if pandas and any(isinstance(part, pandas.DataFrame) for part in parts):
+        return "dataframe", functools.partial(_read_tables, source)
+    if any(map(tf_data.is_tensorflow_data, parts)):
+        return "client-data", functools.partial(tf_data.read, source)
+    return "arrays", functools.partial(arrays.read, source)
+
+
+def _reader_of(path: Any) -> Callable[..., Pool]:
+    readers: dict[str, Any] = {".npz": arrays.read, ".bin": named.read_cifar_sample}
+    readers |= dict.fromkeys(named.DATABASE_SUFFIXES, named.read_database)
+    if table_files.found_in(path):
+        return _read_tables
+    if images.are_in(path):
+        return images.read
+    if read := named.read_leaf if named.leaf_shards_in(path) else readers.get(path.suffix.lower()):
+        return read
+    kinds = f"a folder of tables, of images or of LEAF, or {[*table_files.SUFFIXES, *readers]}"
+    raise UsageError(f"Cannot tell how to read {path.name}. Give {kinds}.")
+
+
+def _read_tables(source: object, **keywords: Any) -> Pool:
+    from tffdp.data import tables  # pandas takes a third of a second to load
+
+    return tables.read(source, **keywords)
+
+
+def _defaults(pool: Pool, options: DataOptions) -> dict[str, Any]:
     """Of the options whose defaults depend on the source or on other options."""
     defaults: dict[str, Any] = {"standardize": bool(pool.columns)}
     defaults["test_fraction"] = pool.default_test_fraction if pool.is_test is None else None
     defaults["val_fraction"] = None if options.folds else 0.1
     if pool.owners is None:
-        clients = options.clients or (pool.default_clients if options.unit == "client" else 5)
-        if clients is None:
-            raise UsageError(
-                f"Nothing says which client each row of {name} belongs to. Name that column with "
-                "client_column, or give a number of clients to partition the rows among."
-            )
+        clients = pool.default_clients if options.unit == "client" else 5
         return defaults | {"partition": "iid", "clients": clients}
     owners = pool.owners if pool.is_test is None else pool.owners[~pool.is_test]
     return defaults | {"clients": len(np.setdiff1d(owners, [-1])) if options.partition else None}
@@ -79,6 +121,10 @@ def _defaults(name: str, pool: Pool, options: DataOptions) -> dict[str, Any]:
 def _check(name: str, pool: Pool, options: DataOptions) -> None:
     """Refuses options that have no meaning for this data, and ids that would void the guarantee."""
     by_class = options.partition and partitions.parse(options.partition).uses_labels
+    if options.unit == "person" and not pool.person_ids:
+        raise UsageError('unit="person" needs a table, and its person_column.')
+    if options.partition and not options.clients:
+        raise UsageError("The rows have no clients. Give client_column, or a number of clients.")
     if options.task not in (None, pool.task):
         raise UsageError(f"The task of {name} is {pool.task}, not {options.task}. Leave task out.")
     if pool.is_test is not None and options.test_fraction is not None:
@@ -89,82 +135,6 @@ def _check(name: str, pool: Pool, options: DataOptions) -> None:
         raise UsageError("examples_per_client needs a partition, and cuts through persons.")
     if pool.task == "next-token" and (options.standardize or options.pca):
         raise UsageError("Token numbers are not measurements. Leave out standardize and pca.")
-    pair = labels.first_alike(pool.ids) or labels.first_alike(pool.person_ids)
+    pair = first_alike(pool.ids) or first_alike(pool.person_ids)
     if pair and pool.is_users_own and not options.exact_ids:
-        raise UsageError(
-            f"The ids {pair} differ only in spelling. As two ids, one person gets a weaker "
-            "guarantee. Spell them alike, or give exact_ids=True if they really differ."
-        )
-
-
-def _assemble(name: str, pool: Pool, options: DataOptions) -> FederatedData:
-    is_stratified = named.is_named(name) and name not in _NOT_STRATIFIED
-    split = splitting.split(pool, options, stratified=is_stratified)
-    persons = (
-        pool.persons if pool.persons is None or pool.is_kept is None else pool.persons[pool.is_kept]
-    )
-    nobody = Clients(pool.features, pool.labels, np.arange(0), np.arange(1), (), persons)
-    rows = [split.rows[split.parts == part] for part in (TRAIN, VALIDATION, TEST)]
-    owners = [split.owners[split.parts == part] for part in (TRAIN, VALIDATION, TEST)]
-    train, validation = (
-        nobody.regrouped(rows[i], owners[i], split.ids) for i in (TRAIN, VALIDATION)
-    )
-    test = nobody.regrouped(rows[TEST], np.zeros_like(rows[TEST]), ["test"])
-    test_owners = np.full(len(pool.labels), -1, np.int32)
-    test_owners[rows[TEST]] = owners[TEST]
-    for part, title in ((TEST, "Test examples"), (VALIDATION, "Validation rows")):
-        if np.isin(owners[part], owners[TRAIN]).any():
-            split.caveats.append(
-                f"{title} belong to training clients; scores on them get no noise."
-            )
-    _check_held_out(pool, options, rows)
-
-    standardize = bool(options.standardize)
-    fitted, taken = preprocessing.fit(train, pool.columns, standardize=standardize, pca=options.pca)
-    scaling = _target_scaling(pool, train.rows) if pool.task == "regression" else None
-    if scaling and not pool.label_bounds:
-        taken.append("the labels' mean and standard deviation")
-    pixels = SCALED if pool.features.dtype == np.uint8 else AS_GIVEN
-    pixels = INK_AT_ONE if pool.features.ndim == 3 and not pool.is_users_own else pixels
-    return FederatedData(
-        *(name, train, validation, test, pool.classes, is_image(pool.features), pool.columns),
-        preprocessing=fitted,
-        caveats=(*pool.caveats, *split.caveats),
-        options={option: value for option, value in vars(options).items() if value is not None},
-        conditions=(*pool.conditions, *split.conditions, *taken),
-        task=pool.task,
-        target_scaling=scaling,
-        person_ids=tuple(pool.person_ids),
-        is_public=is_stratified,
-        pixels=pixels if is_image(pool.features) else None,
-        _test_owners=(test_owners, split.ids) if (test_owners >= 0).any() else None,
-    )
-
-
-def _check_held_out(pool: Pool, options: DataOptions, rows: list[np.ndarray]) -> None:
-    if options.test and pool.task == "classification" and len(rows[TEST]):
-        trained, tested = (np.unique(pool.labels[rows[part]]) for part in (TRAIN, TEST))
-        if not np.isin(tested, trained).any():
-            unseen = listing([pool.classes[label] for label in tested])
-            raise UsageError(f"No test label ({unseen}) occurs in training. Spell them alike.")
-    wanted = {VALIDATION: options.val_fraction or options.folds, TEST: options.test_fraction}
-    if any(wanted[part] and not len(rows[part]) for part in wanted):
-        warnings.warn("The clients have too few rows for validation or testing.", stacklevel=4)
-
-
-def _target_scaling(pool: Pool, training_rows: np.ndarray) -> tuple[float, float]:
-    """A regression's centre and scale. Bounds also clamp the training labels, and no others."""
-    values = pool.labels[training_rows].astype(float)
-    if pool.label_bounds:
-        low, high = pool.label_bounds
-        schema.warn_of_clamping("label", np.float32(values), np.float32(pool.label_bounds))
-        pool.labels[training_rows] = values.clip(low, high)
-        return (low + high) / 2, (high - low) / 2
-    # Rounded, since the fingerprint hashes them and the last digits depend on the processor.
-    return float(np.float32(values.mean())), float(np.float32(values.std())) or 1.0
-
-
-# TRANSITIONAL
-FIRST_SPLIT_CONDITION = (
-    "the first release's split, which depended on other clients' sizes or on labels"
-)
+        raise UsageError(f"The ids {pair} may be one person. Correct one, or give exact_ids=True.")

@@ -8,9 +8,7 @@ import numpy as np
 
 from tffdp.data import partitions
 from tffdp.declarations import Declared, choice, positive, setting, switch, whole
-from tffdp.errors import UsageError, whole_number
-
-_fraction, _bad = positive(zero=True, below=1), choice(("error", "drop", "fill"))
+from tffdp.errors import UsageError
 
 
 def _text(_: str, name: object) -> str:
@@ -22,65 +20,72 @@ def _texts(option: str, names: object) -> list[str] | None:
     return texts if texts or option == "missing" else None
 
 
-def _list_setting(meaning: str) -> Any:
-    return setting(meaning, _texts, parse=lambda text: text.split(","))
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DataOptions(Declared):
     """How a source is read, split and preprocessed. None stands for "not given"."""
 
-    clients: int | None = setting(
-        "The number of clients to simulate, or to choose from the data's own, before any are held "
-        "out (default: all of them, or a number that suits the data set).",
-        whole(),
-        common=True,
-    )
-    partition: str | None = setting(
-        "iid, dirichlet:A, shards:S or similarity:G (default: the data's own clients, or iid).",
-        lambda _, text: str(partitions.parse(text)),
-    )
-    examples_per_client: int | None = setting(
-        "Gives each simulated client this many examples, repeating them if need be.", whole()
-    )
-    val_fraction: float | None = setting("The share kept for validation (default 0.1).", _fraction)
-    folds: int | None = setting("The number of parts for cross-validation.", whole(least=2))
-    fold: int | None = setting("The part that is held out for validation, counted from 0.")
-    unit: str = setting(
-        "What the guarantee protects: client, example or person (default client).",
-        choice(("client", "example", "person")),
-        default="client",
-    )
-    split_seed: int = setting("Decides the whole split (default 0).", whole(least=0), default=0)
-    test: object = setting("Your own test set, in the same form as the data.", parse=str)
-    test_fraction: float | None = setting("The share kept for testing (default 0.2).", _fraction)
-    client_column: str | None = setting("The column that names a row's client.", _text, common=True)
-    label_column: str | None = setting("The column to predict (default label).", _text, common=True)
-    person_column: str | None = setting("The column that says whom a row is about.", _text)
-    exact_ids: bool | None = setting("Ids that differ only in case or spacing do differ.", switch)
-    task: str | None = setting(
-        "classification, regression or next-token (default: as the labels or the schema imply).",
-        choice(("classification", "regression", "next-token")),
-    )
-    drop_columns: Sequence[str] | None = _list_setting("The table's columns that are not inputs.")
-    schema: Any = setting(
-        "Public bounds, categories and classes, as a dict or a TOML file.", parse=str, common=True
-    )
-    bad_rows: str | None = setting("What a bad cell does: error (the default), drop or fill.", _bad)
-    missing: Sequence[str] | None = _list_setting("Gap markers, in place of ?, NA, NaN and null.")
-    encoding: str | None = setting("The encoding of text files (default utf-8).", _text)
-    column_names: Sequence[str] | None = _list_setting("The names, if the files have no header.")
-    standardize: bool | None = setting("Centre and scale the inputs (default: of tables).", switch)
-    pca: int | None = setting("Project the inputs on this many principal components.", whole())
-    only_digits: bool | None = setting("Of TFF's EMNIST, read only digits (the default).", switch)
+    clients: int | None = setting(whole())
+    """The number of clients, before any are held out. Of data that has clients of its own, this
+    many are chosen, unless a partition is given (default: all, or a number that suits the data)."""
+    partition: str | None = setting(lambda _, text: str(partitions.parse(text)))
+    """How to share the examples out among simulated clients: iid, dirichlet:A, shards:S or
+    similarity:G (default: the data's own clients, or else iid)."""
+    examples_per_client: int | None = setting(whole())
+    """Gives each simulated client exactly this many examples, before any are held out. If there
+    are too few they are repeated, which is refused at example level."""
+    val_fraction: float | None = setting(positive(zero=True, below=1))
+    """The fraction held out for validation: of the clients, or of each client's rows at example
+    level or with under 50 clients (default 0.1)."""
+    folds: int | None = setting(whole(least=2))
+    """For cross-validation, the number of parts to cut the clients or their rows into."""
+    fold: int | None = setting(whole(least=0))
+    """The part that is held out for validation, counted from 0."""
+    unit: str = setting(choice(("client", "example", "person")), default="client")
+    """What the guarantee protects: client, example or person (default client)."""
+    split_seed: int = setting(whole(least=0), default=0)
+    """Decides the partition and the hold-outs (default 0)."""
+    test: object = setting(parse=str)
+    """Your own test set, in the same form as the data."""
+    test_fraction: float | None = setting(positive(zero=True, below=1))
+    """The fraction held out for testing, if the data has no test set (default 0.2)."""
+    client_column: str | None = setting(_text)
+    """The table's column that says which client a row belongs to."""
+    label_column: str | None = setting(_text)
+    """The table's column to predict (default label)."""
+    person_column: str | None = setting(_text)
+    """The table's column that says which person a row is about, if a person has several rows. A
+    person's rows are then held out, and given to simulated clients, together."""
+    exact_ids: bool | None = setting(switch)
+    """Says that ids which differ only in case, spacing or a final .0 really are different."""
+    task: str | None = setting(choice(("classification", "regression", "next-token")))
+    """What the labels mean: classification, regression or next-token (default: regression if they
+    are fractional or the schema gives their bounds, and else classification)."""
+    drop_columns: Sequence[str] | None = setting(_texts, parse=lambda text: text.split(","))
+    """The table's columns that are not inputs."""
+    schema: Any = setting(parse=str)
+    """A table's public bounds, categories and classes, as a dict or the path of a TOML file. What
+    it leaves out is read from the data, which makes ε conditional."""
+    bad_rows: str | None = setting(choice(("error", "drop", "fill")))
+    """What a blank or unreadable cell does: error, drop or fill (default error)."""
+    missing: Sequence[str] | None = setting(_texts, parse=lambda text: text.split(","))
+    """The cells that mark a gap, besides blank ones (default ?, NA, N/A, NaN and null)."""
+    encoding: str | None = setting(_text)
+    """The encoding of text files, such as cp1252 or utf-16 (default utf-8)."""
+    column_names: Sequence[str] | None = setting(_texts, parse=lambda text: text.split(","))
+    """The names of the columns, for files that have no header."""
+    standardize: bool | None = setting(switch)
+    """Centre and scale the inputs: from the schema's bounds, or else to mean 0 and standard
+    deviation 1 (default: for tables only)."""
+    pca: int | None = setting(whole())
+    """Project the inputs on this many principal components."""
+    only_digits: bool | None = setting(switch)
+    """Read only the digits of a TFF sqlite file, not all 62 classes (default True)."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.folds is not None or self.fold is not None:
-            if self.folds is None or self.fold is None or self.val_fraction is not None:
-                raise UsageError("Cross-validation takes both folds and fold, and no val_fraction.")
-            fold = whole_number("fold", self.fold, least=0, most=self.folds - 1)
-            object.__setattr__(self, "fold", fold)
+        is_folded = self.folds and self.fold in range(self.folds) and self.val_fraction is None
+        if not is_folded and (self.folds, self.fold) != (None, None):
+            raise UsageError("Cross-validation takes folds, a fold under it, and no val_fraction.")
 
     @property
     def label(self) -> str:

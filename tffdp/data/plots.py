@@ -15,19 +15,15 @@ _BLUE = figures.COLOURS[0]
 
 
 def draw(name: str, train: Clients, classes: Sequence[str], kind: str, ax: Axes | None) -> Figure:
-    drawers = {
-        "sizes": _sizes,
-        "labels": _shares if classes else _quantities,
-        "examples": _examples,
-    }
+    of_labels = _shares if classes else _quantities
+    drawers = {"sizes": _sizes, "labels": of_labels, "examples": _examples}
     kind = one_of("plot", kind, drawers)
     if kind == "examples" and not is_image(train.features):
         raise UsageError(f"{name} holds no images. Plot its 'sizes' or 'labels'.")
     with figures.axes(ax) as ax:
         ax.grid(False)
-        figures.add_title(
-            ax, f"{name}: {drawers[kind](train, classes, ax)} of {len(train):,} clients"
-        )
+        title = drawers[kind](train, classes, ax)
+        figures.add_title(ax, f"{name}: {title} of {len(train):,} clients")
     return figures.figure_of(ax)
 
 

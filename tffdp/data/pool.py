@@ -5,19 +5,18 @@ import functools
 import math
 import re
 import string
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 import numpy as np
 
-from tffdp.data.columns import Column
 from tffdp.data.files import check_limit
+from tffdp.data.schema import Column
 from tffdp.errors import UsageError, listing
 
 MAX_CLASSES = 10_000
 DIGITS = tuple(string.digits)
 CHARACTERS = tuple(string.digits + string.ascii_uppercase + string.ascii_lowercase)
-CLASSES_CONDITION = "the list of classes"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -66,7 +65,7 @@ class Clients:
         """Gives `rows[i]` to the client `ids[owners[i]]`. Those who get nothing are left out."""
         present, sizes = np.unique(owners, return_counts=True)
         rows, offsets = rows[np.lexsort((rows, owners))], np.concatenate([[0], np.cumsum(sizes)])
-        ids = tuple(ids[owner] for owner in present)
+        ids = tuple(str(ids[owner]) for owner in present)
         return dataclasses.replace(self, rows=rows, offsets=offsets, ids=ids)
 
     def pooled(self) -> Self:
@@ -119,6 +118,16 @@ def numbered(row_ids: Sequence[str], *, sort: bool) -> tuple[np.ndarray, list[st
         ids.sort(key=lambda id_: (re.sub(r"\d+", lambda number: number[0].zfill(30), id_), id_))
     places = {id_: place for place, id_ in enumerate(ids)}
     return np.array([places.get(id_, -1) for id_ in row_ids]), ids
+
+
+def first_alike(names: Iterable[str]) -> str | None:
+    """For a message, two names that differ only in case, spacing, a full stop or a final .0."""
+    seen: dict[str, str] = {}
+    for name in names:
+        key = "".join(name.casefold().split()).removesuffix(".0").rstrip(".")
+        if seen.setdefault(key, name) != name:
+            return f"{seen[key]!r} and {name!r}"
+    return None
 
 
 def check_client_names(names: Sequence[str]) -> None:

@@ -1,21 +1,123 @@
-"""A schema: the bounds, categories and classes of a table, declared as public knowledge."""
+"""What a table's columns are, and the one encoder of their cells, for training and predicting.
 
+A column's cells are an array of numbers, or of stripped texts. Each cell is read by itself,
+whatever the other rows hold. What a schema leaves out is fitted in `fitting`.
+"""
+
+import dataclasses
+import functools
 import os
-import warnings
-from collections.abc import Mapping
+import unicodedata
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from tffdp.data.columns import FAR_FROM_ZERO, Column, text_of
-from tffdp.data.spreadsheet import column_key
+from tffdp.data.spreadsheet import column_key, to_numbers
 from tffdp.errors import UsageError
 from tffdp.paths import read_toml, typed_path
 
 Entry = dict[str, float] | list[Any]  # {"low": 0, "high": 10}, or the categories
 Schema = dict[str, Entry]  # as run.json holds it
-MOST_TOKENS = 100_000
+MOST_TOKENS, LARGEST = 100_000, float(np.finfo(np.float32).max)
+FAR_FROM_ZERO = 10_000  # times a column's range: float32 then has three digits left for it
+_GAPS = ("", "?", "na", "n/a", "#n/a", "nan", "null")
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """A table's input column: one number, or one indicator for each of its categories."""
+
+    name: str
+    categories: tuple[str, ...] | None = None
+    # The rest stays out of the repr, which the data's fingerprint hashes.
+    is_declared: bool = dataclasses.field(default=False, repr=False)
+    bounds: tuple[float, float] | None = dataclasses.field(default=None, repr=False)
+    # Taken off each number, the bounds and the fill, where float32 would merge the numbers.
+    origin: float = dataclasses.field(default=0.0, repr=False)
+    # The number that stands for a bad cell, or the place of the category that stands for a gap.
+    fill: float | None = dataclasses.field(default=None, repr=False)
+    # The cells that mark a gap, or None for the usual ones.
+    missing: Sequence[str] | None = dataclasses.field(default=None, repr=False)
+
+    def __str__(self) -> str:
+        less = f" (less {self.origin:.15g})" if self.origin else ""
+        return f"{self.name} ({self.width} categories)" if self.categories else self.name + less
+
+    @property
+    def width(self) -> int:
+        return len(self.categories) if self.categories else 1
+
+    @property
+    def gap_numbers(self) -> list[float]:
+        return [number for number in to_numbers(self.missing or ()) if not np.isnan(number)]
+
+    def numbers(self, cells: np.ndarray) -> np.ndarray:
+        """In float64, and NaN for a gap or for what is no number."""
+        numbers = to_numbers(cells) if cells.dtype == object else cells.astype(float)
+        is_good = (np.abs(numbers) <= LARGEST) & ~np.isin(numbers, self.gap_numbers)
+        return np.where(is_good, numbers, np.nan)
+
+    def places(self, cells: np.ndarray) -> np.ndarray:
+        """Each cell's category, or -1. It matches by text, or else as 1.0 and true match 1."""
+        names = enumerate(self.categories or ())
+        known = {key: place for place, name in names for key in _keys(name)}
+        find = functools.cache(lambda cell: next((known[k] for k in _keys(cell) if k in known), -1))
+        return np.array(list(map(find, cells.tolist())), np.int32)
+
+    def gaps(self, texts: np.ndarray) -> np.ndarray:
+        """The cells that are blank or hold a marker. The marker -9 also finds -9.0."""
+        if self.missing is None:
+            return np.array([text.lower() in _GAPS for text in texts], bool)
+        return np.isin(texts, ["", *self.missing]) | np.isin(to_numbers(texts), self.gap_numbers)
+
+    def inputs(self, cells: np.ndarray) -> np.ndarray:
+        """A row of `width` inputs for each cell. With no fill, a bad one gives NaN or all zeros."""
+        if self.categories:
+            places = self.places(cells)
+            if self.fill is not None:
+                places[self.gaps(texts_of(cells))] = self.fill
+            return places[:, None] == np.arange(self.width)
+        numbers = (self.numbers(cells) - self.origin).clip(*self.bounds or (-np.inf, np.inf))
+        return np.nan_to_num(numbers, nan=np.nan if self.fill is None else self.fill)[:, None]
+
+
+def _keys(cell: object) -> tuple:
+    text = text_of(cell)
+    number = to_numbers([{"false": "0", "true": "1"}.get(text.lower(), text)])[0]
+    return (text, number) if abs(number) < 2**53 else (text,)  # longer ones would round together
+
+
+def text_of(cell: object) -> str:
+    """The cell as text, in which 01 and 1 differ, but two ways of storing an accent do not."""
+    text = cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else str(cell)
+    is_blank = not isinstance(cell, str) and text in ("None", "nan", "NaT", "<NA>")
+    return "" if is_blank else unicodedata.normalize("NFC", text.strip())
+
+
+def texts_of(cells: Any) -> np.ndarray:
+    return np.array(list(map(text_of, cells)), object)
+
+
+def cells_of(series: Any) -> np.ndarray:
+    """From a column of a DataFrame."""
+    is_plain = isinstance(series.dtype, np.dtype) and series.dtype.kind in "iuf"
+    return series.to_numpy() if is_plain else texts_of(series.to_numpy(object))
+
+
+def column_of(name: str, entry: Any, missing: Any = None, fills: bool = False) -> Column:
+    """The column as far as a schema's entry declares it. Nothing of it comes from the data."""
+    if not isinstance(entry, dict):
+        return Column(name, entry and tuple(map(_name, entry)), bool(entry), missing=missing)
+    low, high = entry["low"], entry["high"]
+    origin = low if min(abs(low), abs(high)) > FAR_FROM_ZERO * (high - low) else 0.0
+    bounds, fill = (low - origin, high - origin), (low + high) / 2 - origin if fills else None
+    return Column(name, is_declared=True, bounds=bounds, origin=origin, fill=fill, missing=missing)
+
+
+def _name(value: object) -> str:
+    return text_of(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def parse(schema: object, label_column: str | None = None, task: str | None = None) -> Schema:
@@ -23,10 +125,9 @@ def parse(schema: object, label_column: str | None = None, task: str | None = No
     if isinstance(schema, str | os.PathLike):
         # TOML has no tuples. There, two numbers are bounds, unless they may be classes.
         classes = () if task == "regression" else ("label", column_key(label_column or "label"))
-        schema = {
-            name: tuple(entry) if _is_pair(entry) and column_key(name) not in classes else entry
-            for name, entry in read_toml(typed_path(schema), 10_000_000).items()
-        }
+        schema = read_toml(typed_path(schema), 10_000_000)
+        pairs = [name for name in schema if _is_pair(schema[name])]
+        schema |= {name: tuple(schema[name]) for name in pairs if column_key(name) not in classes}
     if not isinstance(schema, Mapping) or not schema:
         raise UsageError("schema must be a dict or a TOML file that declares at least one column.")
     return {str(name): _entry(name, entry) for name, entry in schema.items()}
@@ -44,34 +145,9 @@ def _entry(name: str, entry: Any) -> Entry:
     if isinstance(entry, tuple) and _is_pair(entry) and -1e18 <= entry[0] < entry[1] <= 1e18:
         return {"low": float(entry[0]), "high": float(entry[1])}
     if isinstance(entry, list | range) or getattr(entry, "ndim", 0) == 1:
-        head = entry[: MOST_TOKENS + 1]
-        values = [each.item() if isinstance(each, np.generic) else each for each in head]
+        values = [v.item() if isinstance(v, np.generic) else v for v in entry[: MOST_TOKENS + 1]]
         names = {_name(value) for value in values if isinstance(value, str | int | float)} - {""}
         if 0 < len(values) == len(names) <= MOST_TOKENS:
             return values
-    raise UsageError(
-        f"The schema cannot declare {name!r} as {entry!r:.80}. Give bounds as (low, high) or "
-        "{low = 18, high = 90}, within ±1e18 and the low one first. Give categories as a list of "
-        f"1 to {MOST_TOKENS:,} texts or numbers, all different and none blank."
-    )
-
-
-def _name(value: object) -> str:
-    return text_of(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
-def column_of(name: str, entry: Entry | None, missing: Any = None, fills: bool = False) -> Column:
-    """The column as far as the user has declared it. Nothing of it comes from the data."""
-    if not isinstance(entry, dict):
-        categories = tuple(map(_name, entry)) if entry else None
-        return Column(name, categories, is_declared=bool(entry), missing=missing)
-    low, high = entry["low"], entry["high"]
-    origin = low if min(abs(low), abs(high)) > FAR_FROM_ZERO * (high - low) else 0.0
-    bounds, fill = (low - origin, high - origin), (low + high) / 2 - origin if fills else None
-    return Column(name, is_declared=True, bounds=bounds, origin=origin, fill=fill, missing=missing)
-
-
-def warn_of_clamping(name: str, numbers: np.ndarray, bounds: Any) -> None:
-    if count := np.count_nonzero(numbers != numbers.clip(*bounds)):
-        message = f"Values of {name!r} outside the schema's bounds are clamped, in {count:,} rows."
-        warnings.warn(message, stacklevel=2)
+    forms = f"(low, high), within ±1e18, or a list of 1 to {MOST_TOKENS:,} different values"
+    raise UsageError(f"The schema cannot declare {name!r} as {entry!r:.80}. Give {forms}.")

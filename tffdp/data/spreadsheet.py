@@ -4,21 +4,18 @@ import collections
 import csv
 import functools
 import io
-import itertools
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tffdp.data.files import check_limit, inner_path, reading, unpacking  # noqa: F401 TRANSITIONAL
+from tffdp.data.files import check_limit, reading, unpacking
 from tffdp.errors import UsageError
 
 MOST_BYTES, MOST_CELLS = 500_000_000, 50_000_000
-_SEPARATORS = "\t;|,"  # the comma loses ties, since it may be a decimal mark
-_SAMPLE_ROWS, _SAMPLE_CHARACTERS = 100, 130_000  # under the csv module's limit for one cell
 # For each decimal mark: what may group the thousands, a number's form, and the way to plain text.
 _THOUSANDS = {".": ",'’ \xa0\u202f", ",": ".'’ \xa0\u202f"}
 _FORM = r"[-+−]?([1-9]\d?\d?([{1}])\d\d\d(\2\d\d\d)*|\d+)([{0}]\d*)?([eE][-+]?\d+)?"
@@ -29,39 +26,34 @@ _TWO_WAYS = re.compile(r"[-+−]?[1-9]\d?\d?[.,]\d\d\d")
 
 class Sheet(NamedTuple):
     name: str  # for messages
-    header: list[str]
-    cells: Any  # a DataFrame of stripped text, by line of the file and by place
-    lengths: Any  # a Series of how many cells each row has in the file
+    cells: Any  # a DataFrame of stripped text under the header's names, indexed by line
+    is_short: list[bool]  # whether each row has fewer cells in the file than the header has names
     separator: str = ","
     ends_with_newline: bool = True
 
-    def settled(self, places: Iterable[int], *, declared: Iterable[int] = ()) -> Any:
-        """These columns, in which other cells have settled what those such as 1,234 mean.
+    def settled(self, *, skipping: Collection[str] = (), is_declared: bool = False) -> Any:
+        """The cells, of which those such as 1,234 are rewritten by the decimal mark of the others.
 
-        In a declared column no other row may change a number, so such a cell is a decimal or is
-        refused.
+        `skipping` has the keys of columns that stay text. Under a schema, no row may change what
+        another holds, so there such a cell is a decimal or is refused.
         """
-        cells = self.cells[list(places)]
-        texts = cells.to_numpy().ravel()
+        cells = self.cells.to_numpy().copy()
+        is_used = [column_key(name) not in skipping for name in self.cells]
+        texts = cells[:, is_used].ravel()
         # Where commas separate the cells, 1.234 is a decimal.
         suspects = [text for text in texts if "," in text] if self.separator == "," else texts
         if not (unclear := set(filter(_TWO_WAYS.fullmatch, suspects))):
-            return cells
+            return self.cells
         by_point = set(filter(_NUMBER["."].fullmatch, texts))
         by_comma = set(filter(_NUMBER[","].fullmatch, suspects))
-        is_point = any("." in text or "," in text for text in by_point - by_comma)
-        mark = "." if is_point else ","
-        refused = unclear
-        if is_point != bool(by_comma - by_point):
-            refused = {text for text in unclear if mark not in text}
-            refused &= set(cells[list(declared)].to_numpy().ravel())
-        if refused:
-            line = cells.isin(refused).any(axis="columns").idxmax()
-            raise UsageError(
-                f"{self.name}, line {line}: {min(refused & {*cells.loc[line]})!r} may have a "
-                "decimal mark or a thousands separator. Save the file as CSV with decimal points."
-            )
-        return cells.map(lambda text: text.translate(_PLAIN[mark]) if text in unclear else text)
+        mark = "." if any({*".,"} & {*text} for text in by_point - by_comma) else ","
+        is_settled = (mark == ".") != bool(by_comma - by_point)
+        for row, place in np.argwhere(self.cells.isin(unclear).to_numpy() & is_used):
+            if not is_settled or (is_declared and mark not in cells[row, place]):
+                where = f"{self.name}, line {self.cells.index[row]}: {cells[row, place]!r}"
+                raise UsageError(f"{where} has an unclear decimal mark. Save plain numbers.")
+            cells[row, place] = cells[row, place].translate(_PLAIN[mark])
+        return type(self.cells)(cells, self.cells.index, self.cells.columns, dtype=object)
 
 
 def to_numbers(cells: Iterable[str]) -> np.ndarray:
@@ -84,31 +76,31 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
-def read_sheet(
-    path: Path, *, hints: Collection[str] = (), name: str | None = None, **options: Any
-) -> Sheet:
-    """Reads delimited text. The options are `encoding`, and `header` if the file has none.
+def read_sheet(path: Path, hints: set[str], header: Any = None, encoding: Any = None) -> Sheet:
+    """Reads delimited text. `hints` are keys of its columns; `header` names them if it has none.
 
     The csv module splits the rows, since pandas cannot say on which line a row stands.
     """
-    name, encoding = name or path.name, options.get("encoding") or "utf-8"
-    with reading(path, "a table", MOST_BYTES), unpacking(path) as file:
+    kind = f'{encoding or "UTF-8"} text. Save it as "CSV UTF-8", or give load its encoding'
+    with reading(path, kind, MOST_BYTES), unpacking(path) as file:
         content = file.read(MOST_BYTES + 1)
-    check_limit(name, "bytes or more when unpacked", len(content), MOST_BYTES)
-    try:
-        text = io.TextIOWrapper(io.BytesIO(content), encoding).read().removeprefix("\ufeff")
+        check_limit(path, "bytes or more when unpacked", len(content), MOST_BYTES)
+        text = io.TextIOWrapper(io.BytesIO(content), encoding or "utf-8").read().lstrip("\ufeff")
         # Zeros amid a file may have replaced whole rows. At its end, they are a line cut short.
         if "\0" in text.rstrip("\0"):
-            raise UnicodeError
-    except (UnicodeError, LookupError):
-        way = ', or give encoding="cp1252" or "utf-16"' if "encoding" in options else ""
-        message = f'{name} is damaged, or is not {encoding.upper()} text. Save it as "CSV UTF-8"'
-        raise UsageError(f"{message}{way}.") from None
-    text = unicodedata.normalize("NFC", text)  # an accent can be stored in two ways
-    separator = _separator(text[:_SAMPLE_CHARACTERS], hints)
-    check_limit(name, "lines", text.count("\n"), 10_000_000)
-    check_limit(name, "cells", text.count(separator) + text.count("\n"), MOST_CELLS)
-    sheet = sheet_of(name, _rows(name, text, separator), hints, options.get("header"))
+            raise UnicodeError("NUL byte")
+    separator = _separator(text[:130_000], hints)  # under the csv module's limit for one cell
+    check_limit(path, "lines", text.count("\n"), 10_000_000)
+    check_limit(path, "cells", text.count(separator), MOST_CELLS)
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    rows, line = {}, 1
+    with reading(path, "a table whose quotation marks are closed"):
+        for row in reader:
+            # A quote left open takes in the rest of the file, and its rows would vanish.
+            if row and row[-1].count("\n") > 1 and text.endswith(row[-1]):
+                raise csv.Error(f"line {line}")
+            rows[line], line = [cell.strip() for cell in row], reader.line_num + 1
+    sheet = sheet_of(str(path), rows, hints, header)
     return sheet._replace(separator=separator, ends_with_newline=text.endswith("\n"))
 
 
@@ -117,63 +109,41 @@ def _separator(sample: str, hints: Collection[str]) -> str:
 
     def fit(separator: str) -> tuple[bool, int]:
         reader = csv.reader(io.StringIO(sample), delimiter=separator, skipinitialspace=True)
-        rows = [row for row in itertools.islice(filter(None, reader), _SAMPLE_ROWS) if len(row) > 1]
+        rows = [row for row in reader if len(row) > 1][:100]
         agreeing = max(collections.Counter(map(len, rows)).values(), default=0)
         return any(_hits(row, hints) for row in rows), agreeing
 
-    return max((each for each in _SEPARATORS if each in sample), key=fit, default=" ")
-
-
-def _rows(name: str, text: str, separator: str) -> dict[int, list[str]]:
-    """The rows that are not empty, by their first line."""
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    rows, line = {}, 1
-    try:
-        for row in reader:
-            # A quote left open takes in the rest of the file, and its rows would vanish.
-            if row and row[-1].count("\n") > 1 and text.endswith(row[-1]):
-                raise csv.Error("a quotation mark is never closed")
-            if any(cells := [cell.strip() for cell in row]):
-                rows[line] = cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise UsageError(f"{name}, line {line}: {error}.") from None
-    return rows
+    # The comma loses ties, since it may be a decimal mark.
+    return max((each for each in "\t;|," if each in sample), key=fit, default=" ")
 
 
 def _hits(row: list[str], hints: Collection[str]) -> int:
     return len({column_key(cell) for cell in row if not cell.isdigit()}.intersection(hints))
 
 
-def sheet_of(
-    name: str, rows: dict[int, list[str]], hints: Collection[str], header: Sequence[str] | None
-) -> Sheet:
-    """The rows under the header: the first wide row of those with the most `hints`."""
+def sheet_of(name: str, rows: dict[int, list[str]], hints: Collection[str], header: Any) -> Sheet:
+    """The rows under the header, which is the first wide row of those with the most `hints`."""
     import pandas as pd  # here, so that `import tffdp` stays quick
 
-    if not rows:
+    if not (lines := [line for line in rows if any(rows[line])]):
         raise UsageError(f"{name} is empty.")
-    longest, top = max(map(len, rows.values())), 0
-    check_limit(name, "columns", longest, 100_000)
-    check_limit(name, "cells", longest * len(rows), MOST_CELLS)
+    width = max(len(rows[line]) for line in lines)
+    check_limit(name, "columns", width, 100_000)
+    check_limit(name, "cells", width * len(lines), MOST_CELLS)
     if not header:
-        filled = {line: sum(map(bool, rows[line])) for line in itertools.islice(rows, _SAMPLE_ROWS)}
+        filled = {line: sum(map(bool, rows[line])) for line in lines[:100]}
         half = max(filled.values()) / 2
         top = max(filled, key=lambda line: (_hits(rows[line], hints), filled[line] > half))
-        header = rows[top]
-    elif len(header) > longest:
-        raise UsageError(f"column_names has {len(header)} names, but {name} has {longest} columns.")
-    lines = [line for line in rows if line > top]
-    names, *body = (row + [""] * (longest - len(row)) for row in [[*header], *map(rows.get, lines)])
-    cells = pd.DataFrame(body, lines, range(longest), dtype=object)
+        header, lines = rows[top], lines[lines.index(top) + 1 :]
+    if len(header) > width:
+        raise UsageError(f"column_names has {len(header)} names, but {name} has {width} columns.")
+    names, *body = (row + [""] * (width - len(row)) for row in [header, *(rows[n] for n in lines)])
+    cells = pd.DataFrame(body, lines, names, dtype=object)
     # Only the first column, in which pandas and R write the rows' names, may lack a name.
-    stray = cells[[place for place in range(1, longest) if not names[place]]].ne("").any(axis=1)
-    if stray.any():
-        raise UsageError(
-            f"{name}, line {stray.idxmax()} has a cell in a column with no name. Put quotation "
-            "marks around a cell that holds the separator, or else name every column."
-        )
-    used = [place for place in range(longest) if names[place] or cells[place].any()]
-    lengths = pd.Series([len(rows[line]) - used[0] for line in lines], lines)
-    cells = cells[used].set_axis(range(len(used)), axis="columns")
-    return Sheet(name, [names[place] for place in used], cells, lengths)
+    is_stray = (cells.to_numpy() != "") & (cells.columns == "")
+    if len(stray := cells.index[is_stray[:, 1:].any(axis=1)]):
+        advice = "Name it, or put quotation marks around a cell that holds the separator"
+        raise UsageError(f"{name}, line {stray[0]} has a cell in a column with no name. {advice}.")
+    last = np.flatnonzero(cells.columns != "")[-1]
+    is_short = [len(rows[line]) <= last for line in lines]
+    return Sheet(name, cells.loc[:, (cells.columns != "") | is_stray.any(axis=0)], is_short)

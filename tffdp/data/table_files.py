@@ -1,19 +1,21 @@
 """Finds the tables of a source: text files, workbooks, Parquet files, folders and DataFrames."""
 
+import itertools
 import os
 import warnings
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tffdp.data import files
-from tffdp.data.columns import text_of
+from tffdp.data import files, schema, spreadsheet
 from tffdp.data.options import DataOptions
 from tffdp.data.pool import check_client_names
-from tffdp.data.spreadsheet import MOST_BYTES, MOST_CELLS, column_key, read_sheet, sheet_of
-from tffdp.errors import UsageError, listing
+from tffdp.data.spreadsheet import MOST_BYTES, MOST_CELLS, column_key
 from tffdp.paths import typed_path
+
+_WORKBOOKS, _PARQUET = (".xlsx", ".xlsm"), (".parquet", ".pq")
+SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".dat", *_WORKBOOKS, *_PARQUET)
 
 
 class Table(NamedTuple):
@@ -22,11 +24,22 @@ class Table(NamedTuple):
     client: str = ""  # in a folder, a workbook or a dict, each table is one
 
 
+def found_in(path: Path) -> list[Path]:
+    """The tables that a file or a folder stands for. A .txt beside other files is a note."""
+    kinds = {each: _kind(each) for each in files.visible_in(path)}
+    if _kind(path) in (_PARQUET if kinds else SUFFIXES):
+        return [path]
+    notes = () if len(kinds) > 1 and {*kinds.values()} == {".txt"} else (".txt",)
+    return [each for each, kind in kinds.items() if kind in SUFFIXES and kind not in notes]
+
+
+def _kind(path: Path) -> str:
+    """A suffix. Folders such as site=a, which `partition_cols` writes, are one Parquet table."""
+    is_partitioned = any(path.glob("*=*/**/*.parquet"))
+    return ".parquet" if is_partitioned else files.inner_path(path).suffix.lower()
+
+
 def tables_of(source: object, options: DataOptions) -> list[Table]:
-    if options.only_digits is not None:
-        raise UsageError("only_digits does not apply to a table. Leave it out.")
-    if (options.encoding or options.column_names) and not isinstance(source, str | os.PathLike):
-        raise UsageError("encoding and column_names apply only to files. Leave them out.")
     if isinstance(source, list | Mapping):
         frames = source.items() if isinstance(source, Mapping) else list(enumerate(source))
         check_client_names([str(client) for client, _ in frames])
@@ -34,61 +47,56 @@ def tables_of(source: object, options: DataOptions) -> list[Table]:
     if not isinstance(source, str | os.PathLike):
         return [Table("The DataFrame", source)]
     path, size = typed_path(source), 0
-    for file in (paths := files.tables_in(path)) or [path]:  # before any is read
-        size += _unpacked_size(file)
-        files.check_limit(path.name, "bytes or more when unpacked", size, MOST_BYTES)
-    if not paths:
+    for file in (paths := found_in(path) or [path]):  # before any is read
+        with files.reading(file, "a table", MOST_BYTES):
+            for piece in _unpacked_sizes(file):
+                size += piece
+                files.check_limit(path, "bytes or more when unpacked", size, MOST_BYTES)
+    if paths == [path]:
         return _from_file(path, options)
     clients = {file: files.inner_path(file).stem for file in paths}
     check_client_names([*clients.values()])
-    if others := [file.name for file in files.visible_in(path) if file not in clients]:
-        warnings.warn(f"Not read, since they are not tables: {listing(others)}.", stacklevel=2)
+    files.warn_unread([f.name for f in files.visible_in(path) if f not in clients], "tables")
     return [t._replace(client=clients[file]) for file in paths for t in _from_file(file, options)]
 
 
-def _unpacked_size(path: Path) -> int:
-    with files.reading(path, "a table", MOST_BYTES):
-        if path.is_dir() or files.suffix_of(path) in files.PARQUET:
-            parts = _parquet(path).get_fragments()
-            return sum(group.total_byte_size for part in parts for group in part.row_groups)
-        if files.suffix_of(path) in files.WORKBOOKS:
-            with zipfile.ZipFile(path) as archive:
-                return sum(entry.file_size for entry in archive.infolist())
-        if path == files.inner_path(path):
-            return path.stat().st_size
+def _unpacked_sizes(path: Path) -> Iterator[int]:
+    """In pieces, so that a small file which unpacks to a huge one takes little memory."""
+    if _kind(path) in _PARQUET:
+        import pyarrow.dataset
+
+        dataset = pyarrow.dataset.dataset(path, format="parquet", partitioning="hive")
+        files.check_limit(path, "cells", dataset.count_rows() * len(dataset.schema), MOST_CELLS)
+        groups = (group for part in dataset.get_fragments() for group in part.row_groups)
+        files.check_limit(path, "bytes", sum(group.total_byte_size for group in groups), MOST_BYTES)
+        # That count leaves out values that repeat.
+        yield from (each.nbytes for each in dataset.to_batches(batch_size=4096, use_threads=False))
+    elif _kind(path) in _WORKBOOKS:
+        with zipfile.ZipFile(path) as archive:
+            yield from (entry.file_size for entry in archive.infolist())
+    else:
         with files.unpacking(path) as file:
-            return file.seek(MOST_BYTES + 1)  # it stops at the end, and takes no memory
+            yield from map(len, iter(lambda: file.read(1 << 20), b""))
 
 
 def _from_file(path: Path, options: DataOptions) -> list[Table]:
-    if path.is_dir() or files.suffix_of(path) in files.PARQUET:
-        return [Table(path.name, _read_parquet(path))]
-    not_inputs = {*map(column_key, [*options.id_columns, *(options.drop_columns or ())])}
-    label = column_key(options.label)
-    hints, header = {label, *not_inputs}, options.column_names
-    if files.suffix_of(path) not in files.WORKBOOKS:
-        sheet = read_sheet(path, hints=hints, header=header, encoding=options.encoding)
-        keys = {place: column_key(name) for place, name in enumerate(sheet.header)}
-        places = [place for place in keys if keys[place] not in not_inputs]  # ids are text
-        declared = {*map(column_key, options.schema or ())}
-        settled = sheet.settled(places, declared=[i for i in places if keys[i] in declared])
-        cells = sheet.cells.drop(columns=places).join(settled)[[*keys]]
-        return [Table(path.name, cells.set_axis(sheet.header, axis="columns"))]
+    if _kind(path) in _PARQUET:
+        import pandas as pd
+
+        with files.reading(path, "a Parquet file"):
+            return [Table(path.name, pd.read_parquet(path))]
+    texts = {*map(column_key, [*options.id_columns, *(options.drop_columns or ())])}
+    hints, header = {label := column_key(options.label), *texts}, options.column_names
+    if _kind(path) not in _WORKBOOKS:
+        sheet = spreadsheet.read_sheet(path, hints, header, options.encoding)
+        return [Table(path.name, sheet.settled(skipping=texts, is_declared=bool(options.schema)))]
     book = _read_workbook(path) or {"": {}}
-    titles = [title for title in book if header or _mentions(book[title], label)] or [*book][:1]
-    if others := [title for title in book if title not in titles]:
-        warnings.warn(f"Sheets not read, for lack of the label: {listing(others)}.", stacklevel=2)
-    check_client_names(titles)
-    tables = []
-    for title in titles:
-        sheet = sheet_of(f"{path.name}, sheet {title!r}", book[title], hints, header)
-        frame = sheet.cells.set_axis(sheet.header, axis="columns")
-        tables.append(Table(sheet.name, frame, title if len(titles) > 1 else ""))
-    return tables
-
-
-def _mentions(rows: dict[int, list[str]], key: str) -> bool:
-    return any(key in map(column_key, row) for row in list(rows.values())[:100])
+    tops = {title: itertools.chain(*[*rows.values()][:100]) for title, rows in book.items()}
+    titles = [title for title in book if header or label in map(column_key, tops[title])]
+    check_client_names(titles := titles or [*book][:1])
+    files.warn_unread([title for title in book if title not in titles], "sheets with the label")
+    sheets = {t: spreadsheet.sheet_of(f"{path.name}, {t}", book[t], hints, header) for t in titles}
+    return [Table(s.name, s.cells, t if len(titles) > 1 else "") for t, s in sheets.items()]
 
 
 def _read_workbook(path: Path) -> dict[str, dict[int, list[str]]]:
@@ -102,25 +110,7 @@ def _read_workbook(path: Path) -> dict[str, dict[int, list[str]]]:
             sheet.reset_dimensions()  # some programs record too few rows
             for line, values in enumerate(sheet.iter_rows(values_only=True), start=1):
                 cells += len(values) or 1
-                files.check_limit(path.name, "cells or more", cells, MOST_CELLS)
-                if any(row := list(map(text_of, values))):
+                files.check_limit(path, "cells or more", cells, MOST_CELLS)
+                if any(row := list(map(schema.text_of, values))):
                     book.setdefault(sheet.title, {})[line] = row
     return book
-
-
-def _parquet(path: Path) -> Any:
-    """A file, or a folder such as `partition_cols` writes."""
-    import pyarrow.dataset
-
-    return pyarrow.dataset.dataset(path, format="parquet", partitioning="hive")
-
-
-def _read_parquet(path: Path) -> Any:
-    """Measures it in small batches first, since a repeated value takes no room in the file."""
-    with files.reading(path, "a Parquet file"):
-        dataset, size, cells = _parquet(path), 0, 0
-        for batch in dataset.to_batches(batch_size=4096, batch_readahead=0, use_threads=False):
-            size, cells = size + batch.nbytes, cells + batch.num_rows * batch.num_columns
-            files.check_limit(path.name, "cells or more", cells, MOST_CELLS)
-            files.check_limit(path.name, "bytes or more when unpacked", size, MOST_BYTES)
-        return dataset.to_table().to_pandas()

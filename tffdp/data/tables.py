@@ -8,19 +8,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tffdp.data import columns, fitting, labels, schema
+from tffdp.data import fitting, labels, schema
 from tffdp.data.options import DataOptions
 from tffdp.data.pool import Pool, check_size, numbered
 from tffdp.data.spreadsheet import column_key
 from tffdp.data.table_files import Table, tables_of
-from tffdp.declarations import keywords_from
 from tffdp.errors import UsageError, listing
 
 _UNNAMED = "Unnamed: 0"  # pandas' name for a first column that has none
 _TOTALS = ("total", "totals", "grand_total", "sum", "mean", "average")
 
 
-@keywords_from(DataOptions)
 def read(source: object, **keywords: Any) -> Pool:
     """Types each column, applies `bad_rows`, fits what the schema leaves out, and encodes."""
     options = DataOptions(**keywords)
@@ -62,7 +60,7 @@ def aligned(table: Table, known: Collection[str]) -> pd.DataFrame:
         raise UsageError(f"{table.name} has no rows under a header, or is not a DataFrame.")
     levels = [name for name in frame.index.names if isinstance(name, str) and name not in frame]
     frame = frame.reset_index([name for name in levels if _spelt(known, [name])[0] in known])
-    frame.columns = _spelt(known, [columns.text_of(name) or _UNNAMED for name in frame])
+    frame.columns = _spelt(known, [schema.text_of(name) or _UNNAMED for name in frame])
     if len(doubled := frame.columns[frame.columns.duplicated()]):
         raise UsageError(f"{table.name} has two columns named {doubled[0]!r}. Rename one.")
     return frame
@@ -85,10 +83,8 @@ def _joined(tables: list[Table], training: int, options: DataOptions) -> tuple[A
     label, ids, dropped = options.label, options.id_columns, options.drop_columns or []
     header = aligned(tables[0], [label, *ids, *dropped]).columns
     frames, first = [aligned(table, [*header, *dropped]) for table in tables], tables[0].name
-    entries = options.schema or {}
-    keys = [
-        label if key == "label" and key not in header else key for key in _spelt(header, entries)
-    ]
+    keys = _spelt(header, entries := options.schema or {})
+    keys = [label if key == "label" and key not in header else key for key in keys]
     advice = "Name the label with label_column. A file with no header needs column_names."
     require(first, header, [label, *ids, *keys], advice)
     require(first, {name: None for frame in frames for name in frame}, dropped)
@@ -101,7 +97,7 @@ def _joined(tables: list[Table], training: int, options: DataOptions) -> tuple[A
         require(table.name, frame, used if place < training else {*used} - {*ids})
         require(first, header, frame.columns.difference(unused), f"{table.name} has: drop_columns.")
         for name in ids:  # before joining, which may turn 1 into 1.0
-            frame[name] = columns.as_texts(columns.cells_of(frame[name])) if name in frame else ""
+            frame[name] = schema.texts_of(schema.cells_of(frame[name])) if name in frame else ""
         _check_last_row(table.name, frame)
     texts = [name for frame in frames for name in frame.select_dtypes("category") if name in used]
     joined = pd.concat([frame[used] for frame in frames])
@@ -122,17 +118,12 @@ def _rows_to_keep(frame: Any, bad: dict, tables: list[str], options: DataOptions
     essential = bad if options.bad_rows == "drop" else (options.label, *options.id_columns)
     dropped, lines = np.any([bad[name] for name in essential], axis=0), ""
     for name in [name for name in bad if bad[name].any()][:20]:
-        row, texts = bad[name].argmax(), map(columns.text_of, frame[name][bad[name]])
+        row, texts = bad[name].argmax(), [*dict.fromkeys(schema.texts_of(frame[name][bad[name]]))]
         place = f"{tables[row]}, row {frame.index[row]}, column {name!r}"
-        lines += (
-            f"\n  {place} (first of {bad[name].sum():,}): {listing([*dict.fromkeys(texts)]):.200}"
-        )
+        lines += f"\n  {place}, first of {bad[name].sum():,}: {listing(texts):.200}"
     if lines and (options.bad_rows in (None, "error") or dropped.all()):
-        raise UsageError(
-            f"{is_bad.sum():,} of {len(is_bad):,} rows have a cell that is blank, a gap, not a "
-            "number or not in the schema. Correct them, or set bad_rows to 'drop' or 'fill'. If "
-            f"they are real values, give missing=[] or list the categories in schema.{lines}"
-        )
+        advice = "Set bad_rows to 'drop' or 'fill'. For real values, give missing=[] or a schema"
+        raise UsageError(f"Cells are blank, gaps, not numbers or not declared. {advice}.{lines}")
     if lines:
         counts = f"{dropped.sum():,} dropped, {(is_bad & ~dropped).sum():,} filled"
         warnings.warn(f"Rows with a bad cell: {counts}.{lines}", stacklevel=2)

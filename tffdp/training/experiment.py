@@ -11,7 +11,7 @@ import numpy as np
 
 from tffdp import declarations, tff_engine
 from tffdp.algorithms.settings import RoundSettings
-from tffdp.data import DataOptions, FederatedData, load_with
+from tffdp.data import DataOptions, FederatedData, load
 from tffdp.errors import UsageError, one_of, whole_number
 from tffdp.privacy import calibration
 from tffdp.privacy.accounting.renyi_filter import RenyiFilter
@@ -162,7 +162,7 @@ def named(keywords: Mapping[str, object]) -> dict[str, Any]:
 def _loaded(source: object, options: dict[str, Any], settings: Settings) -> FederatedData:
     options.pop("unit", None)
     if not isinstance(source, FederatedData):
-        source = load_with(source, DataOptions(**options, unit=settings.unit))
+        source = load(source, **options, unit=settings.unit)
     elif options:
         raise UsageError(f"The data is already loaded: give {', '.join(options)} to tffdp.load.")
     return (source.pooled() if settings.traits.pools_clients else source).for_unit(settings.unit)

@@ -18,9 +18,8 @@ _Part = tuple[np.ndarray, np.ndarray, np.ndarray]  # x, y, and ids that are blan
 
 
 def read(source: Any, *, test: Any = None, schema: Any = None, task: str | None = None) -> Pool:
+    """A `test` that is given takes the place of a file's own."""
     training, testing = _parts(source)
-    if test is not None and testing:
-        raise UsageError("test does not apply: the file has x_test and y_test. Leave it out.")
     parts = training + (testing if test is None else _parts(test)[0])
     kinds = sorted({f"x {x.dtype} {x.shape[1:]}, y {y.dtype} {y.shape[1:]}" for x, y, _ in parts})
     if len(kinds) > 1:

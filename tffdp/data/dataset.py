@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import textwrap
 import zlib
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -13,8 +13,7 @@ from tffdp.data.schema import Column
 from tffdp.errors import UsageError, listing, one_of
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Preprocessing:
+class Preprocessing(NamedTuple):
     """Maps flat inputs to `(x - mean) / scale`, times `components` if given.
 
     It is applied by the model's first layers, so that a saved model takes raw inputs.
@@ -131,7 +130,7 @@ class FederatedData:
         """A figure of the training clients' "sizes", "labels" (who holds what) or "examples"."""
         from tffdp.data import plots
 
-        return plots.draw(self.name, self.train, self.classes, kind, ax)
+        return plots.draw(self, kind, ax)
 
     def __repr__(self) -> str:
         train, labels, lines = self.train, self.train.labels[self.train.rows], [self.name]

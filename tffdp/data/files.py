@@ -29,13 +29,17 @@ def reading(path: Path, kind: str, most_bytes: int = 2_000_000_000) -> Iterator[
         raise
     except Exception as error:  # zipfile and NumPy alone raise a dozen types on bad bytes
         cause = getattr(error, "strerror", None) or f"it is damaged, cut short or not {kind}"
-        raise UsageError(f"Cannot read {path}: {cause} ({error!r:.200}).") from None
+        raise UsageError(
+            f"Cannot read {path}: {cause} ({str(error) or type(error)!s:.200})."
+        ) from None
 
 
 def visible_in(folder: Path) -> list[Path]:
     """Without hidden files, editors' lock files, and what other programs leave behind."""
-    with reading(folder, "a file or folder", 2**63):
+    try:
         paths = sorted(folder.iterdir()) if folder.is_dir() else []
+    except OSError as error:
+        raise UsageError(f"Cannot read {folder}: {error.strerror}.") from None
     return [path for path in paths if path.name[0] not in ".~" and path.name not in _LITTER]
 
 

@@ -18,9 +18,9 @@ from tffdp.declarations import keywords_from, names
 from tffdp.errors import UsageError, one_of
 from tffdp.paths import typed_path
 
-# A reader takes those of these options that apply to its source. The others apply to any.
-_FOR_TABLES = {"test", "schema", "task", "bad_rows", "missing", "encoding", "column_names"}
-_FOR_TABLES |= {"client_column", "label_column", "person_column", "drop_columns"}
+# The options that apply to some sources only. Other readers name theirs as parameters.
+_FOR_TF_DATA = {"test", "schema", "task", "label_column", "drop_columns"}
+_FOR_TABLES = {"client_column", "person_column", "bad_rows", "missing", "encoding", "column_names"}
 # These are split as a user's data is. The other named data sets get the stratified split that is
 # usual for benchmarks.
 _NOT_STRATIFIED = ("heart-disease", "parkinsons", "shakespeare")
@@ -43,8 +43,9 @@ def load(source: object, **keywords: Any) -> FederatedData:
         given.setdefault("person_column", named.PATIENT)
     if options.schema is not None:
         given["schema"] = schema.parse(options.schema, options.label_column, options.task)
-    applying = _FOR_TABLES if read.func is _read_tables else {*inspect.signature(read).parameters}
-    if unfit := given.keys() & {"only_digits", *_FOR_TABLES} - {"task", *applying}:
+    ours = {_read_tables: _FOR_TF_DATA | _FOR_TABLES, tf_data.read: _FOR_TF_DATA}
+    applying = ours.get(read.func) or {*inspect.signature(read).parameters}
+    if unfit := given.keys() & {"only_digits", *_FOR_TF_DATA, *_FOR_TABLES} - {"task", *applying}:
         raise UsageError(f"{min(unfit)} does not apply to {name}. Leave it out.")
     pool = read(**{option: given[option] for option in given.keys() & applying})
     if options.test is not None:  # from here on, the options hold only what run.json can
@@ -97,7 +98,7 @@ def _reader_of(path: Any) -> Callable[..., Pool]:
     if read := named.read_leaf if named.leaf_shards_in(path) else readers.get(path.suffix.lower()):
         return read
     kinds = f"a folder of tables, of images or of LEAF, or {[*table_files.SUFFIXES, *readers]}"
-    raise UsageError(f"Cannot tell how to read {path.name}. Give {kinds}.")
+    raise UsageError(f"{path} does not exist, or is not {kinds}.")
 
 
 def _read_tables(source: object, **keywords: Any) -> Pool:

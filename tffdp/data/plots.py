@@ -1,33 +1,28 @@
 """Pictures of how a data set is spread over its training clients. They are not private."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from tffdp import figures
-from tffdp.data.pool import Clients, is_image
-from tffdp.errors import UsageError, one_of
+from tffdp.data.pool import Clients
+from tffdp.errors import one_of
 
 _MOST_CLIENTS, _MOST_TICKS = 100, 20
-_BLUE = figures.COLOURS[0]
 
 
-def draw(name: str, train: Clients, classes: Sequence[str], kind: str, ax: Axes | None) -> Figure:
-    of_labels = _shares if classes else _quantities
-    drawers = {"sizes": _sizes, "labels": of_labels, "examples": _examples}
-    kind = one_of("plot", kind, drawers)
-    if kind == "examples" and not is_image(train.features):
-        raise UsageError(f"{name} holds no images. Plot its 'sizes' or 'labels'.")
+def draw(data: Any, kind: str, ax: Any) -> Any:
+    drawers = {"sizes": _sizes, "labels": _shares if data.classes else _quantities}
+    drawers |= {"examples": _examples} if data.is_image else {}
+    drawer = drawers[one_of("plot of this data", kind, drawers)]
     with figures.axes(ax) as ax:
         ax.grid(False)
-        title = drawers[kind](train, classes, ax)
-        figures.add_title(ax, f"{name}: {title} of {len(train):,} clients")
+        title = drawer(data.train, data.classes, ax)
+        figures.add_title(ax, f"{data.name}: {title} of {len(data.train):,} clients")
     return figures.figure_of(ax)
 
 
-def _sizes(train: Clients, _: Sequence[str], ax: Axes) -> str:
+def _sizes(train: Clients, _: tuple[str, ...], ax: Any) -> str:
     least, most = train.sizes.min(), train.sizes.max()
     step = (most - least) // 40 + 1
     bins = np.arange(least, most + step + 1, step) - 0.5
@@ -35,16 +30,16 @@ def _sizes(train: Clients, _: Sequence[str], ax: Axes) -> str:
     if most > 50 * np.median(train.sizes):
         bins = np.geomspace(least, most + 1, 40)
         ax.set(xscale="log", yscale="log")
-    ax.hist(train.sizes, bins.tolist(), color=_BLUE, edgecolor="white")
+    ax.hist(train.sizes, bins.tolist(), color="C0", edgecolor="white")
     ax.set(xlabel="Training examples held", ylabel="Clients")
     return "sizes"
 
 
-def _shares(train: Clients, classes: Sequence[str], ax: Axes) -> str:
+def _shares(train: Clients, classes: tuple[str, ...], ax: Any) -> str:
     counts = np.array([np.bincount(own, minlength=len(classes)) for own in _labels_held(train)])
     shown, title = np.arange(len(classes)), "Class"
     if train.labels.ndim == 2:
-        counts[:, 0], classes, title = 0, [*map(repr, classes)], "The commonest tokens"  # 0 pads
+        counts[:, 0], classes, title = 0, (*map(repr, classes),), "The commonest tokens"  # 0 pads
         shown = np.argsort(-counts[:, 1:].sum(axis=0), kind="stable")[:_MOST_TICKS] + 1
     shares = (counts / counts.sum(axis=1, keepdims=True).clip(1))[:, shown]
     shares = shares[_order_clients(train, shares.argmax(axis=1), "commonest", ax)]
@@ -56,12 +51,12 @@ def _shares(train: Clients, classes: Sequence[str], ax: Axes) -> str:
     return f"labels held by {len(shares)}"
 
 
-def _quantities(train: Clients, _: Sequence[str], ax: Axes) -> str:
+def _quantities(train: Clients, _: tuple[str, ...], ax: Any) -> str:
     quartiles = np.array([np.quantile(own, [0, 0.25, 0.5, 0.75, 1]) for own in _labels_held(train)])
     order = _order_clients(train, quartiles[:, 2], "median", ax)
     least, lower, median, upper, most = quartiles[order].T
     ax.vlines(range(len(order)), least, most, color="#9ecae1", label="Range")
-    ax.vlines(range(len(order)), lower, upper, color=_BLUE, linewidth=3, label="Middle half")
+    ax.vlines(range(len(order)), lower, upper, color="C0", linewidth=3, label="Middle half")
     ax.plot(median, ".", color="black", label="Median")
     ax.set(ylabel="Label", xlim=(-1, len(order)))
     ax.legend()
@@ -72,7 +67,7 @@ def _labels_held(train: Clients) -> list[np.ndarray]:
     return [train.labels[train.rows_of(i)].ravel() for i in _spread(len(train), _MOST_CLIENTS)]
 
 
-def _order_clients(train: Clients, keys: np.ndarray, meaning: str, ax: Axes) -> np.ndarray:
+def _order_clients(train: Clients, keys: np.ndarray, meaning: str, ax: Any) -> np.ndarray:
     """Labels the x axis. A few clients are named on it, and many are sorted by their keys."""
     if len(keys) > _MOST_TICKS:
         ax.set(xlabel=f"Clients, in order of their {meaning} label", xticks=[])
@@ -83,7 +78,7 @@ def _order_clients(train: Clients, keys: np.ndarray, meaning: str, ax: Axes) -> 
     return np.arange(len(keys))
 
 
-def _examples(train: Clients, _: Sequence[str], ax: Axes) -> str:
+def _examples(train: Clients, _: tuple[str, ...], ax: Any) -> str:
     shown, (height, width, *channels) = _spread(len(train), 8), train.features.shape[1:]
     count = min(12, train.sizes[shown].max())
     grid = np.full((len(shown), height + 2, count, width + 2, *channels), np.nan)

@@ -16,7 +16,7 @@ from tffdp.errors import UsageError, listing
 
 MAX_CLASSES = 10_000
 DIGITS = tuple(string.digits)
-CHARACTERS = tuple(string.digits + string.ascii_uppercase + string.ascii_lowercase)
+CHARACTERS = (*DIGITS, *string.ascii_uppercase, *string.ascii_lowercase)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,7 +26,7 @@ class Clients:
     Client i holds the rows `rows[offsets[i]:offsets[i + 1]]`.
     """
 
-    features: np.ndarray  # uint8 pixels, or float32
+    features: np.ndarray  # uint8 pixels, or float32, or int16 to halve the memory
     labels: np.ndarray  # class numbers, float32 quantities, or a row of token numbers
     rows: np.ndarray
     offsets: np.ndarray
@@ -55,11 +55,9 @@ class Clients:
     def take(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Fresh float32 inputs (pixels in [0, 1]) and int32 labels, or float32 in a regression."""
         inputs, labels = np.asarray(self.features)[rows], np.asarray(self.labels)[rows]
-        if inputs.dtype == np.uint8:
-            inputs = np.divide(inputs, np.float32(255), dtype=np.float32)
-        elif inputs.dtype == np.int16:  # features that are kept in half the memory
-            inputs = inputs.astype(np.float32)
-        return inputs, labels.astype(np.float32 if labels.dtype.kind == "f" else np.int32)
+        inputs = inputs / np.float32(255) if inputs.dtype == np.uint8 else inputs
+        label_type = np.float32 if labels.dtype.kind == "f" else np.int32
+        return inputs.astype(np.float32, copy=False), labels.astype(label_type)
 
     def regrouped(self, rows: np.ndarray, owners: np.ndarray, ids: Sequence[str]) -> Self:
         """Gives `rows[i]` to the client `ids[owners[i]]`. Those who get nothing are left out."""

@@ -17,20 +17,16 @@ def is_tensorflow_data(source: object) -> bool:
     return hasattr(source, "create_tf_dataset_for_client") or hasattr(source, "as_numpy_iterator")
 
 
-def read(
-    source: Any,
-    test: Any = None,
-    label_column: str | None = None,
-    drop_columns: Any = (),
-    schema: Any = None,
-    task: str | None = None,
-) -> Pool:
-    """Reads a TFF `ClientData`, a list or dict of each client's `tf.data.Dataset`, or just one."""
+def read(source: Any, test: Any = None, schema: Any = None, task: Any = None, **keys: Any) -> Pool:
+    """Reads a TFF `ClientData`, a list or dict of each client's `tf.data.Dataset`, or just one.
+
+    The `keys` are `label_column` and `drop_columns`, for elements that are dicts.
+    """
     task = task or getattr(source, "task", None)  # which `to_tff` leaves there
 
     def as_arrays(data: Any, *, inverts: bool = False) -> Any:
         if hasattr(data, "as_numpy_iterator"):
-            x, y = _examples(data, (label_column, drop_columns), task)
+            x, y = _examples(data, keys, task)
             return (1 - np.array(x) if inverts else x), y
         if is_tensorflow_data(data):
             clients = {id_: data.create_tf_dataset_for_client(id_) for id_ in data.client_ids}
@@ -54,12 +50,12 @@ def _copies(x: Any, y: Any) -> list[int]:
     return [*collections.Counter(rows).values()]
 
 
-def _examples(dataset: Any, keys: tuple, task: str | None) -> tuple[list, list]:
+def _examples(dataset: Any, keys: dict[str, Any], task: str | None) -> tuple[list, list]:
     """A dataset's inputs and labels, one for each example, whether or not it is batched."""
     if dataset.cardinality() == -1:
         raise UsageError("A dataset never ends. In place of repeat(), set local_epochs.")
-    spec = _pair(dataset.element_spec, *keys)[1]
-    pairs = [_pair(element, *keys) for element in dataset.as_numpy_iterator()]
+    spec = _pair(dataset.element_spec, **keys)[1]
+    pairs = [_pair(element, **keys) for element in dataset.as_numpy_iterator()]
     least = 2 if task == "next-token" else 1  # axes in a batch of labels
     if not all(np.ndim(x) > 1 and np.ndim(y) >= least and len(x) == len(y) for x, y in pairs):
         return [x for x, _ in pairs], [y for _, y in pairs]
@@ -69,7 +65,7 @@ def _examples(dataset: Any, keys: tuple, task: str | None) -> tuple[list, list]:
     return [row for x, _ in pairs for row in x], [label for _, y in pairs for label in y]
 
 
-def _pair(element: Any, label_column: str | None, drop_columns: Any) -> tuple:
+def _pair(element: Any, label_column: str | None = None, drop_columns: Any = ()) -> tuple:
     if isinstance(element, Mapping):
         label = label_column or ("y" if "y" in element else "label")
         inputs = [key for key in element if key != label and key not in drop_columns]

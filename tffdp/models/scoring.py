@@ -52,7 +52,7 @@ def score(network: Network, weights: Array, clients: Clients, data: FederatedDat
     """The scores over all the rows of these clients, by their columns' names without a prefix."""
     has_more = data.task == "regression" or (data.task == "classification" and not data.is_image)
     found = by_label(network, weights, clients, keeps_all=has_more)
-    labels, objective = found.get("label", ()), network.objective
+    labels, objective = found.get("label", np.empty(0)), network.objective
     if not len(labels):  # no rows, or only padding
         return {"acc": math.nan, "loss": math.nan}
     scores = {"acc": found["acc"].mean()} if objective.task.has_classes else {}

@@ -14,7 +14,7 @@ import numpy as np
 from keras import Input, KerasTensor, layers, ops
 
 from tffdp.data import FederatedData
-from tffdp.data.columns import Column
+from tffdp.data.schema import Column
 
 _MOST_INPUTS = 256  # Keras takes a millisecond to make and save an input, and another to load it
 _TO_BYTES = "tffdp_pixels_to_255"  # the name of the layer that undoes the data's division by 255

@@ -23,7 +23,7 @@ _RECORDED = [*_SETTINGS, "seed", "unit", "clients", "loss", "experiment", "per_c
 def results_of(log: pd.DataFrame, record: dict[str, Any], notes: list[str]) -> dict[str, Any]:
     """A run's row. `record` is its run.json, or empty. Any caution is added to `notes`."""
     stop, conditions = record.get("stop_reason"), record.get("conditions")
-    if stop and len(log) < record.get("rounds", 0):
+    if stop and len(log) < (record.get("rounds") or 0):
         raise UsageError(f"it has {len(log)} rounds, but the run made {record['rounds']}.")
     if record and stop in (None, "diverged"):
         notes.append(f"the run {'diverged' if stop else 'is not finished'}.")

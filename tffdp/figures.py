@@ -11,21 +11,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
 
-import matplotlib
+import matplotlib as mpl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.legend import Legend
-from matplotlib.lines import Line2D
-from matplotlib.transforms import offset_copy
 
 from tffdp.errors import UsageError, real_number
 
 Style = dict[str, Any]  # keywords of a matplotlib artist
 
-_STYLE_FILE = Path(__file__).with_name("tffdp.mplstyle")
-_RC = matplotlib.rc_params_from_file(_STYLE_FILE, use_default_template=False)
+_RC = mpl.rc_params_from_file(Path(__file__).parent / "tffdp.mplstyle", use_default_template=False)
 
-WIDTH = 6.0  # inches: the text width of an A4 or letter page
 AS_TYPED: Style = {"parse_math": False, "usetex": False}  # for users' text, which may hold a $
 COLOURS: list[str] = _RC["axes.prop_cycle"].by_key()["color"]
 _SMALL = 0.833  # of the font size
@@ -44,15 +39,14 @@ class _NotebookFigure(Figure):
 @contextlib.contextmanager
 def plot_style(font_size: float | None = None) -> Iterator[None]:
     """Applies tffdp.mplstyle to what is made inside. It also works as `@plot_style()`."""
-    with matplotlib.rc_context(_RC):
-        if font_size is not None:
-            matplotlib.rcParams["font.size"] = real_number("font_size", font_size, below=100)
+    size = _RC["font.size"] if font_size is None else real_number("font_size", font_size, below=100)
+    with mpl.rc_context({**_RC, "font.size": size}):
         yield
 
 
 def new_figure(width: float | None = None, height: float = 3.6) -> Figure:
     """An empty figure of this size in inches. Call it, and draw on it, under `plot_style`."""
-    width = WIDTH if width is None else real_number("width (in inches)", width, below=50)
+    width = 6 if width is None else real_number("width (in inches)", width, below=50)
     return _NotebookFigure(figsize=(width, height), layout="constrained")
 
 
@@ -65,9 +59,8 @@ def axes(
         raise UsageError("Give width or ax, not both: the size of ax is set by its figure.")
     with plot_style(ax.xaxis.label.get_size() if ax and font_size is None else font_size):
         if ax is not None:  # its text was made outside the style
-            ax.tick_params(labelsize=_SMALL * matplotlib.rcParams["font.size"])
-            ax.xaxis.label.set_size("medium")
-            ax.yaxis.label.set_size("medium")
+            ax.tick_params(labelsize=_SMALL * mpl.rcParams["font.size"])
+            mpl.artist.setp([ax.xaxis.label, ax.yaxis.label], size="medium")
         yield ax or new_figure(width, height).add_subplot()
 
 
@@ -83,48 +76,36 @@ def line_style(index: int) -> Style:
 def add_title(parent: Axes | Figure, text: str) -> None:
     """Wraps it to fit. A title that the user gave their axes stays."""
     if isinstance(parent, Figure):
-        parent.suptitle(wrap(text, _width(parent)), **AS_TYPED)
+        parent.suptitle(_wrapped(text, _room(parent)), **AS_TYPED)
     elif not parent.get_title():
-        parent.set_title(wrap(text, _width(parent)), **AS_TYPED)
+        parent.set_title(_wrapped(text, _room(parent)), **AS_TYPED)
 
 
-def add_legend(parent: Axes | Figure, styles: Mapping[str, Style], caption: str = "") -> Legend:
+def add_legend(parent: Axes | Figure, styles: Mapping[str, Style], caption: str = "") -> Any:
     """Puts a caption and a legend, in as many columns as fit, under a figure or under axes.
 
     Args:
         styles: The keywords of each entry's line, by its name. Give none for a caption alone.
     """
-    room, handle = _characters_in(_width(parent)), 9  # a line's sample is as wide as 9 characters
-    names = [textwrap.fill(name, max(8, room - handle)) for name in styles]
+    room, handle = _room(parent), 9  # a line's sample is as wide as 9 characters
+    names = [_wrapped(name, room - handle) for name in styles]
     widest = max(map(len, "\n".join(names).split("\n")))
     rows = math.ceil(len(names) / max(1, room // (widest + handle))) or 1
     place: Style = {"loc": "outside lower center", "ncols": math.ceil(len(names) / rows) or 1}
     if isinstance(parent, Axes):
-        drop = 3.2 * matplotlib.rcParams["font.size"]  # past the ticks and the label
-        below = offset_copy(parent.transAxes, figure_of(parent), y=-drop, units="points")
+        drop = 3.2 * mpl.rcParams["font.size"] / 72  # inches, to pass the ticks and the label
+        below = mpl.transforms.offset_copy(parent.transAxes, figure_of(parent), y=-drop)
         place |= {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": below}
-    lines = [Line2D([], [], **style) for style in styles.values()]
-    legend = parent.legend(lines, names, title=wrap(caption, _width(parent) / _SMALL), **place)
+    lines = [mpl.lines.Line2D([], [], **style) for style in styles.values()]
+    legend = parent.legend(lines, names, title=_wrapped(caption, room / _SMALL), **place)
     legend.get_title().set(color="0.3", multialignment="center")
-    for text in (legend.get_title(), *legend.get_texts()):
-        text.set(**AS_TYPED)
+    mpl.artist.setp([legend.get_title(), *legend.get_texts()], **AS_TYPED)
     return legend
 
 
-def wrap(text: str, width: float) -> str:
-    """Breaks each line of `text` to about `width` inches."""
-    return "\n".join(
-        textwrap.fill(line, _characters_in(width)) for line in text.strip().split("\n")
-    )
-
-
 def png_of(figure: Figure, dpi: int = 160) -> bytes:
-    return _saved(figure, format="png", dpi=dpi, metadata={"Software": None})
-
-
-def pdf_of(figure: Figure) -> bytes:
-    undated = dict.fromkeys(["CreationDate", "Creator", "Producer"])
-    return _saved(figure, format="pdf", metadata=undated)
+    figure.savefig(png := io.BytesIO(), format="png", dpi=dpi, metadata={"Software": None})
+    return png.getvalue()
 
 
 def files_of(figure: Figure, stem: str) -> dict[str, bytes]:
@@ -133,19 +114,15 @@ def files_of(figure: Figure, stem: str) -> dict[str, bytes]:
         # Fixing the layout now spares each of the two files a trial drawing.
         engine.execute(figure)
         figure.set_layout_engine(None)
-    return {f"{stem}.png": png_of(figure), f"{stem}.pdf": pdf_of(figure)}
+    undated = dict.fromkeys(["CreationDate", "Creator", "Producer"])
+    figure.savefig(pdf := io.BytesIO(), format="pdf", metadata=undated)
+    return {f"{stem}.png": png_of(figure), f"{stem}.pdf": pdf.getvalue()}
 
 
-def _saved(figure: Figure, **options: Any) -> bytes:
-    file = io.BytesIO()
-    figure.savefig(file, **options)
-    return file.getvalue()
+def _room(parent: Axes | Figure) -> float:
+    """In characters, each of which is 0.55 of the font size wide on average."""
+    return 72 * parent.bbox.width / figure_of(parent).dpi / (0.55 * mpl.rcParams["font.size"])
 
 
-def _width(parent: Axes | Figure) -> float:
-    return parent.bbox.width / figure_of(parent).dpi
-
-
-def _characters_in(inches: float) -> int:
-    """A character of the font is 0.55 of its size wide, on average."""
-    return max(8, int(72 * inches / (0.55 * matplotlib.rcParams["font.size"])))
+def _wrapped(text: str, room: float) -> str:
+    return "\n".join(textwrap.fill(line, max(8, int(room))) for line in text.strip().split("\n"))

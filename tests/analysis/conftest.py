@@ -13,7 +13,7 @@ round,epsilon,train_acc,train_loss,val_acc,val_loss,sigma
 6,4.0,0.85,0.8,0.8,0.9,0.95
 """
 RECORD = {
-    "format": 1,
+    "format": 2,
     "data": "mnist",
     "unit": "client",
     "clients": 3045,

@@ -42,7 +42,7 @@ def test_a_log_is_never_overwritten(log, write):
     comparison = compare(write("summary.csv"))
     with pytest.raises(UsageError, match="not written by tffdp"):
         comparison.save(".", kinds=[])
-    with pytest.raises(UsageError, match="Cannot save"):
+    with pytest.raises(UsageError, match="Cannot write"):
         comparison.save("summary.csv", kinds=[])
     assert Path("summary.csv").read_text() == log
 

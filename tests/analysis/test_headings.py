@@ -2,7 +2,6 @@
 
 import warnings
 
-import pandas as pd
 import pytest
 
 from tffdp.analysis import compare
@@ -59,14 +58,13 @@ def test_what_keras_itself_logs():
     x, y = keras.ops.array([[1.0], [-1.0]]), keras.ops.array([0, 1])
     logger = keras.callbacks.CSVLogger("keras.csv")
     history = model.fit(x, y, epochs=2, validation_data=(2 * x, y), callbacks=[logger], verbose=0)
-    pd.DataFrame(history.history).to_csv("history.csv")
-    for frame in compare("keras.csv").frame, compare("history.csv").frame:
-        assert frame["round"].tolist() == [1, 2]
-        assert frame.train_loss.tolist() == pytest.approx(history.history["loss"])
-        assert frame.val_loss.tolist() == pytest.approx(history.history["val_loss"])
+    frame = compare("keras.csv").frame
+    assert frame["round"].tolist() == [1, 2]
+    assert frame.train_loss.tolist() == pytest.approx(history.history["loss"])
+    assert frame.val_loss.tolist() == pytest.approx(history.history["val_loss"])
 
 
-def test_a_table_of_final_losses_is_not_a_history(write):
+def test_a_table_of_final_losses_is_not_a_log(write):
     with pytest.raises(UsageError, match="needs a column round"):
         compare(write("a.csv", "method,loss,val_loss\na,1,2\nb,3,4\n"))
 
@@ -92,11 +90,10 @@ def test_a_log_with_no_validation_still_has_a_score_and_a_plot(column, write):
     ("columns", "runs", "names", "groups"),
     [
         ("method", ["avg", "dp/sgd"], ["avg", "dp|sgd"], 2),
-        ("whatever", ["small", "large"], ["whatever=small", "whatever=large"], 2),
         ("NoiseMultiplier", ["0.0", "0.5"], ["sigma=0.0", "sigma=0.5"], 2),
         ("seed", ["0", "1"], ["all/seed0", "all/seed1"], 1),
         ("lr,method", ["1,a", "2,b"], ["a", "b"], 2),
-        ("seed,lr", ["0,1", "1,1", "0,2"], ["lr=1/seed0", "lr=1/seed1", "lr=2/seed0"], 2),
+        ("seed,run", ["0,a", "1,a", "0,b"], ["a/seed0", "a/seed1", "b/seed0"], 2),
     ],
 )
 def test_a_file_may_hold_several_runs(columns, runs, names, groups, write):
@@ -118,7 +115,7 @@ def test_a_stray_row_changes_no_other_run(write):
 
 @pytest.mark.parametrize("column", ["client_id", "Hospital", "epoch", "split"])
 def test_rows_for_the_parts_of_a_round_are_not_runs(column, write):
-    with pytest.raises(UsageError, match=f"a row for each {column.lower()} in a round"):
+    with pytest.raises(UsageError, match="one row a round"):
         compare(write("a.csv", f"{column},round,val_acc\n1,1,.1\n2,1,.2\n1,2,.3\n2,2,.4\n"))
 
 

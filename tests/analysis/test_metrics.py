@@ -83,18 +83,10 @@ def test_a_chart_exported_from_weights_and_biases(write):
     assert table[["run", "val_acc"]].values.tolist() == [["calm - sea", 0.7], ["brisk", 0.5]]
 
 
-def test_metrics_exported_from_mlflow(write):
-    rows = [
-        f"{run},{key},{rate * step},{step},17{step}{rate}\n"
-        for run in "ba"
-        for key, rate in {"val_accuracy": 0.25 if run == "a" else 0.125, "epsilon": 2}.items()
-        for step in (1, 2, 3)
-    ]
-    text = "".join(["run_id,key,value,step,timestamp\n", *rows])
-    table = compare(write("export.csv", text)).table
-    assert table[["run", "epsilon", "val_acc"]].values.tolist() == [["b", 6, 0.375], ["a", 6, 0.75]]
-    with pytest.raises(UsageError, match="starts again at line 14"):
-        compare(write("twice.csv", text + rows[0]))
+def test_a_row_for_each_metric_is_refused_with_its_header(write):
+    text = "run_id,key,value,step\n7f3a,epsilon,0.5,1\n7f3a,val_accuracy,0.2,1\n"
+    with pytest.raises(UsageError, match="header is: run_id, key, value, step"):
+        compare(write("mlflow.csv", text))
 
 
 @pytest.mark.parametrize(

@@ -15,12 +15,20 @@ from tffdp.analysis.plots import draw_mean
 from tffdp.analysis.summary import over_seeds
 
 
+class Shown(tables.Printable):
+    def __init__(self, table):
+        self.table = table
+
+    def _printed(self):
+        return [self.table], ["A note."], []
+
+
 def test_text_is_left_aligned_numbers_right_and_nothing_is_reformatted():
     table = pd.DataFrame({"name": ["007", "a\nb"], "mean": ["0.50 ± 0.10", None], "n": [3, 10]})
-    assert tables.as_text(table, notes=["A note."]).splitlines() == [
-        "name         mean   n",
-        "007   0.50 ± 0.10   3",
-        "a b             -  10",
+    assert str(Shown(table)).splitlines() == [
+        "name           mean    n",
+        "007     0.50 ± 0.10    3",
+        "a b               -   10",
         "",
         "A note.",
     ]
@@ -34,11 +42,10 @@ def test_markdown_renders_to_the_very_text_of_cells_headings_and_notes():
     assert shown == [[("text", odd)], [("text", odd)], [("text", f"* {odd}")]]
 
 
-@pytest.mark.parametrize("name", ["as_text", "as_markdown", "as_html", "as_csv"])
-def test_a_long_cell_is_whole_and_a_table_may_be_empty(name):
-    write, table = getattr(tables, name), pd.DataFrame({"heading": ["word " * 50 + "end"]})
-    assert table.heading[0] in write(table)
-    assert "heading" in write(table[:0])
+@pytest.mark.parametrize("form", ["__repr__", "to_markdown", "to_latex", "_repr_html_"])
+def test_a_long_cell_is_whole(form):
+    cell = "word " * 50 + "end"
+    assert cell in getattr(Shown(pd.DataFrame({"heading": [cell]})), form)()
 
 
 def test_csv_keeps_every_digit_and_holds_no_formula():

@@ -93,9 +93,9 @@ def tab(page, name):
     return page.get_by_role("tabpanel", name=name)
 
 
-def download(page, suffix):
+def download(page, name):
     with page.expect_download() as started:
-        page.get_by_role("button", name=f"Download {suffix}").click()
+        page.get_by_role("button", name=f"Download {name}").click()
     return Path(started.value.path()).read_bytes()
 
 
@@ -182,14 +182,14 @@ def test_runs_are_shown_and_can_be_taken_away(app, page, folder, odd_name):
     visit(page, "Runs")
     names = tab(page, "Results").get_by_role("table").first.locator("td:first-child")
     assert names.all_inner_texts() == [odd_name, "flat"] and "Deploy" not in page.inner_text("body")
-    table = pd.read_csv(io.BytesIO(download(page, ".csv")), dtype=str)
+    table = pd.read_csv(io.BytesIO(download(page, "summary.csv")), dtype=str)
     assert float(table.epsilon[1]) == tffdp.load_run(folder / "flat").epsilon
-    assert re.search(r"\nflat & .*0\.8333", download(page, ".tex").decode())
+    assert re.search(r"\nflat & .*0\.8333", download(page, "summary.tex").decode())
     expect(tab(page, "Settings")).to_contain_text("stop_after: 135")
     expect(tab(page, "Privacy")).to_contain_text(odd_name)
     tab(page, "Plots")
-    assert Image.open(io.BytesIO(download(page, ".png"))).width == 2250
-    (sheet,) = pypdfium2.PdfDocument(download(page, ".pdf"))
+    assert Image.open(io.BytesIO(download(page, "plot.png"))).width == 2250
+    (sheet,) = pypdfium2.PdfDocument(download(page, "plot.pdf"))
     assert "Round" in sheet.get_textpage().get_text_range()
     page.get_by_text("gave no run").click()
     expect(page.get_by_text("broken.csv")).to_be_visible()

@@ -117,5 +117,5 @@ def test_only_an_earlier_report_is_replaced(capsys):
     assert main(["report", "log.csv"]) == 2
     assert "report.pdf was not written" in capsys.readouterr().err
     assert report.pdf.read_text() == "my thesis"
-    with pytest.raises(tffdp.UsageError, match="Cannot save"):
+    with pytest.raises(tffdp.UsageError, match="Cannot write"):
         tffdp.report("log.csv", out="log.csv")

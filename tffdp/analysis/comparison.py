@@ -3,13 +3,11 @@
 import functools
 import re
 import warnings
-from collections.abc import Iterable, Sequence
-from os import PathLike
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from tffdp import figures, paths
 from tffdp.analysis import summary, tables
@@ -40,16 +38,15 @@ class Comparison(tables.Printable):
         runs: The table with each run's file and record, for the report and the app.
     """
 
-    def __init__(self, runs: pd.DataFrame, rounds: pd.DataFrame, left_out: Sequence[str]) -> None:
+    def __init__(self, runs: pd.DataFrame, rounds: pd.DataFrame, left_out: list[str]) -> None:
         scores, self._left_out = summary.score_columns(runs), left_out
         auc, self._auc_range = summary.mean_accuracy_over_epsilon(rounds)
-        runs = runs.astype(dict.fromkeys(["epsilon", *scores], float) | {"rounds": int})
+        runs = runs.astype(dict.fromkeys(["epsilon", "delta", *scores], float) | {"rounds": int})
         self.runs, self._rounds = runs.assign(auc=auc), rounds
         optional = ["data", "delta", "seed", "group", "conditions", "bits"]
         optional += ["trust"] * any(runs.trust.dropna() != "central")
         present = runs[optional].dropna(axis="columns", how="all")
         self.table = self.runs[["run", "engine", "rounds", "epsilon", *scores, *present]]
-        self.table = self.table.astype(dict.fromkeys(present.filter(["delta"]), float))
         names = self.table.filter(["group", "conditions"])
         frame = self.table[["run", "group"]].join(rounds.droplevel(1))
         self.frame = frame.assign(**names.filter(["conditions"])).reset_index(drop=True)
@@ -62,10 +59,10 @@ class Comparison(tables.Printable):
         kind: str | None = None,
         *,
         labels: Labels | None = None,
-        ax: Axes | None = None,
+        ax: figures.Axes | None = None,
         width: float | None = None,
         font_size: float | None = None,
-    ) -> Figure:
+    ) -> figures.Figure:
         """Draws one plot and returns its figure.
 
         Args:
@@ -73,16 +70,14 @@ class Comparison(tables.Printable):
                 "COLUMN_vs_epsilon". The default is the overview, or its first panel on `ax`.
             labels: New names, for this plot only.
             ax: Axes of your own to draw on.
-            width: The figure's width in inches.
+            width: In inches.
             font_size: In points.
         """
-        plots, runs = self.plots, relabel(self.runs, labels)
-        kind = plots.checked(kind or (plots.overview[0] if ax and plots.overview else "overview"))
-        return plots.draw(kind, runs, ax, width=width, font_size=font_size)
+        kind = kind or (self.plots.overview[0] if ax and self.plots.overview else "overview")
+        runs = relabel(self.runs, labels)
+        return self.plots.draw(kind, runs, ax, width=width, font_size=font_size)
 
-    def save(
-        self, out: str | PathLike[str], *, kinds: str | Iterable[str] | None = None, **size: float
-    ) -> list[Path]:
+    def save(self, out: Any, *, kinds: Iterable[str] | None = None, **size: Any) -> list[Path]:
         """Writes summary.csv, .md and .tex and each plot as PNG and PDF; returns their paths.
 
         Args:
@@ -94,7 +89,7 @@ class Comparison(tables.Printable):
         files: dict[str, str | bytes] = {"summary.csv": tables.as_csv(self.table)}
         files |= {"summary.md": self.to_markdown(), "summary.tex": self.to_latex()}
         paths.check_free(folder := paths.typed_path(out), files)
-        for kind in map(self.plots.checked, kinds):  # a column's name may hold a slash
+        for kind in kinds:  # a column's name may hold a slash
             files |= figures.files_of(self.plot(kind, **size), re.sub(r"\W", "_", kind))
         return paths.save_files(folder, files)
 

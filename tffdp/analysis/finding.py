@@ -1,9 +1,7 @@
 """Finds the runs that some paths stand for, reads them into two frames, and names their groups."""
 
-import contextlib
 import os
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,11 +14,10 @@ from tffdp.analysis.summary import results_of
 from tffdp.data.files import inner_path
 from tffdp.data.spreadsheet import read_sheet
 from tffdp.errors import UsageError
-from tffdp.paths import check_free, typed_path
+from tffdp.paths import typed_path
 from tffdp.runs.run import METRICS, RECORD, read_record
 
 _SEED = re.compile(r"(?i)[/_\-. ]seed[_\-= ]?\d+$")
-_NEVER_LOGS = {".png", ".pdf", ".md", ".tex", ".html", ".toml", ".py", ".ipynb", ".keras", ".npz"}
 
 Labels = Mapping[str, str] | Sequence[str]
 
@@ -33,20 +30,18 @@ def read_runs(sources: Iterable[object]) -> tuple[pd.DataFrame, pd.DataFrame, li
         A row a round, whose index starts with the run's.
         Why each file that might have been a log gave no run.
     """
-    paths, found = list(_paths(sources)), []
+    paths, found, left_out = list(_paths(sources)), [], []
     files = [file for path in paths for file in sorted(_search(path), key=_natural_order)]
-    empty = "it holds no log. The runs in runs/reference are compared only if you name that folder."
-    left_out = [f"Left out {path}: {empty}" for path in paths if not any(_search(path))]
     for file in {os.path.realpath(file): file for file in files}.values():
         try:
             found += _read(file, is_named=file in paths)
         except UsageError as error:
             left_out.append(f"Left out {file}: {error}")
     if not found:
-        raise UsageError(" ".join(["No runs to compare.", *left_out]))
-    rows, logs = zip(*found, strict=True)
-    runs = pd.DataFrame(rows, dtype=object)  # a seed may not fit a float
-    return _named(runs), pd.concat(dict(enumerate(logs))), left_out
+        hint = f"No runs in {list(map(str, paths))}. Those in runs/reference must be named."
+        raise UsageError(" ".join(left_out) or hint)
+    rows, logs = zip(*found, strict=True)  # of objects, since a seed may not fit a float
+    return _named(pd.DataFrame(rows, dtype=object)), pd.concat(dict(enumerate(logs))), left_out
 
 
 def _paths(sources: Iterable[Any]) -> Iterator[Path]:
@@ -61,14 +56,14 @@ def _paths(sources: Iterable[Any]) -> Iterator[Path]:
 def _search(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """The files that may be logs. Jupyter keeps copies of them in hidden folders."""
     real, is_run = Path(os.path.realpath(path)), os.path.lexists(path / RECORD)
-    if is_run or not os.access(f"{path}/.", os.R_OK):  # a file, or a folder that is closed to us
+    is_folder = os.access(f"{path}/.", os.R_OK)  # one that is closed to us is refused as a file
+    if is_run or not is_folder:
         yield path / METRICS if is_run else path
-    if os.access(f"{path}/.", os.R_OK) and real not in above:  # or else a link leads back here
-        for entry in path.glob("[!.]*"):
-            is_reference = (real.name, entry.name) == ("runs", "reference")
-            is_wanted = entry.is_dir() or not (is_run or entry.suffix in _NEVER_LOGS)
-            if is_wanted and (not is_reference or (entry / RECORD).exists()):
-                yield from _search(entry, (*above, real))
+    for entry in path.glob("[!.]*") if is_folder and real not in above else ():  # links may loop
+        is_log = not is_run and inner_path(entry).suffix.lower() in (".csv", ".tsv")
+        is_reference = (real / entry.name).match("runs/reference") and not (entry / RECORD).exists()
+        if is_log or (entry.is_dir() and not is_reference):
+            yield from _search(entry, (*above, real))
 
 
 def _natural_order(path: Path) -> list[str]:
@@ -80,21 +75,15 @@ def _read(file: Path, *, is_named: bool) -> Iterator[tuple[dict[str, Any], pd.Da
     is_run, beside = file.name == METRICS, file.with_name(RECORD)
     # A damaged record leaves the run out, since its log may show less ε than it is charged.
     record = read_record(beside) if is_run and os.path.lexists(beside) else {}
-    if not is_named and not is_run and os.path.lexists(file):
-        with contextlib.suppress(UsageError):
-            return check_free(file.parent, [file.name])  # the kit's own results are no logs
-        if inner_path(file).suffix.lower() not in (".csv", ".tsv"):
-            raise UsageError("it is not a .csv or .tsv file.")
     sheet = read_sheet(file, hints={"round", "epoch", "step", "acc", "accuracy", "loss", *MEASURES})
-    if any(own < set(sheet.cells) for own in ({"engine", "rounds"}, {"name", "epsilon_spent"})):
-        return None  # the table of a comparison or of a sweep
-    stem = os.path.normpath(
-        (file.parent if is_run else inner_path(file).with_suffix("")).absolute()
-    )
+    is_a_sweeps = "epsilon_spent" in sheet.cells and sheet.cells.columns[0] == "name"
+    if not is_named and (is_a_sweeps or list(sheet.cells)[:3] == ["run", "engine", "rounds"]):
+        return  # the kit's own tables of results are no logs
+    stem = (file.parent if is_run else inner_path(file).with_suffix("")).absolute()
     notes: list[str] = []
     for part, log in runs_in(sheet, notes).items():
-        row = results_of(log, record, notes) | {"run": Path(stem, part).as_posix(), "file": file}
-        yield row | {"record": record, "notes": [f"{file}: {note}" for note in notes]}, log
+        row = {"run": Path(os.path.normpath(stem), part).as_posix(), "file": file, "record": record}
+        yield row | results_of(log, record, notes) | {"notes": [f"{file}: {n}" for n in notes]}, log
 
 
 def _named(runs: pd.DataFrame) -> pd.DataFrame:
@@ -104,16 +93,15 @@ def _named(runs: pd.DataFrame) -> pd.DataFrame:
     paths = runs.run + endings.where(runs.run.duplicated(keep=False), "")
     stems = paths.str.replace(_SEED, "", regex=True)
     ends = {stem: [stem.split("/", n)[-1] for n in range(stem.count("/") + 1)] for stem in stems}
-    uses = Counter(end for each in ends.values() for end in each)
+    uses = pd.Series(ends).explode().value_counts()
     short = stems.map(lambda stem: min(reversed(ends[stem]), key=lambda end: uses[end] > 1))
     names = short + [path.removeprefix(stem) for path, stem in zip(paths, stems, strict=True)]
 
+    # Where no record names the experiment, the path does. A copy of a run is no new sample.
     by_name = stems.where(stems == paths, stems + "/seeds")
     experiment = runs.experiment.where(runs.experiment.notna(), by_name).where(runs.finished, paths)
-    # A copy of a run is no new sample, so it must not narrow the band.
-    copy = paths.groupby(
-        [experiment, runs.seed.where(runs.seed.notna(), paths).map(str)]
-    ).cumcount()
+    seed = runs.seed.where(runs.seed.notna(), paths).map(str)
+    copy = paths.groupby([experiment, seed]).cumcount()
     first = names.groupby([experiment, copy]).transform("first")
     group = short.groupby(first).transform("first").where(first.duplicated(keep=False), names)
     group = group.mask(first.groupby(group).transform("nunique") > 1, first)  # the name is taken

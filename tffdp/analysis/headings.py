@@ -19,7 +19,6 @@ _LABELS |= {"marginal_gain": "Marginal gain, Δaccuracy / Δε"}
 # Other spellings of each word, as patterns. The first words only say where a figure was made.
 _SPELLINGS = {
     "": "client_work|(current_round_)?metrics|global|server|centrali[sz]ed|avg|mean(?!_[as])|spent",
-    "train": "training",
     "val": "valid(ation)?|eval(uation)?|dev",
     "round": "(comm(unication)?_)?rounds?(_num(ber)?)?",
     "epsilon": "(total_|privacy_)?(ε|eps|epsilon)|privacy(_budget|_loss)?",
@@ -27,7 +26,7 @@ _SPELLINGS = {
     "acc": "((sparse_)?categorical_|binary_|top_?1_)?acc(uracy)?(@?1)?",
     "rmse": "root_mean_squared_error",
     "mae": "mean_absolute_error",
-    r"\1": "(epoch|step|iteration|f1|r2|test)(s|_score|ing)",
+    r"\1": "(epoch|step|iteration|f1|r2|train|test)(s|_score|ing)",
 }
 
 

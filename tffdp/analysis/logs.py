@@ -8,13 +8,12 @@ import re
 import numpy as np
 import pandas as pd
 
-from tffdp.analysis.headings import COUNTERS, MEASURES, STANDARD, name_columns
+from tffdp.analysis.headings import MEASURES, STANDARD, name_columns
 from tffdp.data.spreadsheet import Sheet, to_numbers
 from tffdp.errors import UsageError
 
 _GAPS = {"", "-", "–", "—", "nan", "-nan", "none", "null", "na", "n/a", "#n/a", "<na>"}
-_RUN = "(run|method|experiment|algorithm|strategy|model|schedule|name|config|seed)(_name|_id)?"
-_PART = "(client|user|site|silo|hospital|node|worker|batch|split|phase|stage)_?(id|name)?|cid"
+_RUN = "(run|method|experiment|algorithm|strategy|model|schedule|name|config)(_name|_id)?"
 
 
 def runs_in(sheet: Sheet, notes: list[str]) -> dict[str, pd.DataFrame]:
@@ -27,7 +26,7 @@ def runs_in(sheet: Sheet, notes: list[str]) -> dict[str, pd.DataFrame]:
     if len(cells) and _last_row_is_cut(sheet):
         notes.append(f"line {cells.index[-1]} is incomplete, so it is left out.")
         cells = cells.iloc[:-1]
-    cells = _from_tracker(cells)
+    cells = _from_weights_and_biases(cells)
     names = pd.Index(name_columns(list(cells), notes))
     if "round" not in names or MEASURES.isdisjoint(names) or cells.empty:
         wanted = "a column round or epoch, a measure such as val_acc or epsilon, and some rows"
@@ -52,49 +51,26 @@ def _last_row_is_cut(sheet: Sheet) -> bool:
     return last not in above and len(last) < min(lengths, default=0)
 
 
-def _from_tracker(cells: pd.DataFrame) -> pd.DataFrame:
-    """Gives what trackers export a column of rounds, and a column for each metric.
-
-    Keras's `history` has no column of epochs. W&B exports a column for each run and metric, and
-    MLflow a row for each metric and step.
-    """
-    step, unpaired = cells.columns[0], {name for name in cells if f"val_{name}" not in cells}
-    if "val_loss" in cells and all(re.fullmatch("|val_.*|lr|learning_rate", n) for n in unpaired):
-        return cells.assign(epoch=[str(row + 1) for row in range(len(cells))])
-    if shown := [name.removesuffix("__MIN") for name in cells if re.search(" - .*__MIN$", name)]:
-        cells = cells.melt(step, shown, ignore_index=False).rename(columns={step: "step"})
-        cells[["run", "key"]] = cells.variable.str.rsplit(" - ", n=1, expand=True)
-    if not {"key", "value", "step"} <= set(cells):
-        return cells
-    # A step that comes twice keeps both rows, and is then refused.
-    places = [cells[name] for name in cells.filter(regex=f"(?i)^({_RUN}|step)$")]
-    rows = cells.groupby([*places, cells.groupby([*places, "key"]).cumcount()], sort=False).ngroup()
-    metrics = cells.assign(row=rows).pivot(index="row", columns="key", values="value").fillna("")
-    first = pd.concat(places, axis="columns")[~rows.duplicated()]
-    return first.assign(**{name: metrics[name].to_numpy() for name in metrics})
+def _from_weights_and_biases(cells: pd.DataFrame) -> pd.DataFrame:
+    """Its charts have the columns "RUN - METRIC", each with a __MIN and a __MAX beside it."""
+    charts = [match.groups() for name in cells if (match := re.match("(.+) - (.+)__MIN$", name))]
+    runs = {run: cells.iloc[:, :1].assign(run=run) for run, _ in charts}
+    for run, metric in charts:
+        runs[run][metric] = cells.get(f"{run} - {metric}", "")
+    return pd.concat(runs.values()).fillna("") if runs else cells
 
 
 def _by_run(cells: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    """Where rounds repeat, tells runs apart by columns such as a method, a setting or a seed."""
-    rounds, keys = pd.Series(to_numbers(cells["round"]), cells.index), []
-    others = [name for name in cells if not re.match("(train|val|test)_|round$|$", name)]
-    for name in sorted(others, key=lambda name: (name == "seed", not re.fullmatch(_RUN, name))):
-        if rounds.is_unique or cells.groupby([*keys, "round"])[name].nunique().max() < 2:
-            continue
-        if re.fullmatch(_PART, name) or name.removeprefix("local_") in COUNTERS:
-            raise UsageError(f"it has a row for each {name} in a round. Keep one, or their mean.")
-        # A time or an adaptive clip takes new values as a run goes on, and a setting does not.
-        if re.fullmatch(_RUN, name) or rounds.groupby(cells[name]).min().nunique() == 1:
+    """Where rounds repeat, tells runs apart by the columns that name one, or by seed or σ."""
+    keys, repeats = [], not cells["round"].is_unique
+    for name in [*cells.filter(regex=f"^{_RUN}$"), *cells.filter(["seed", "sigma"])]:
+        if repeats and cells.groupby([*keys, "round"])[name].nunique().max() > 1:
             keys.append(name)
+    keys.sort(key=lambda key: key == "seed")
+    form = "".join({"seed": "/seed{}", "sigma": ",sigma={}"}.get(key, ",{}") for key in keys)[1:]
     parts = cells.groupby(keys, sort=False) if keys else [((), cells)]
-    return {"".join(map(_in_name, keys, values))[1:]: rows for values, rows in parts}
-
-
-def _in_name(key: str, cell: str) -> str:
-    cell = cell.replace("/", "|")  # a slash would be taken for a folder
-    if key == "seed":
-        return f"/seed{cell}"
-    return f",{cell}" if re.fullmatch(_RUN, key) else f",{key}={cell}"
+    # A slash in a method's name would be taken for a folder.
+    return {form.format(*(v.replace("/", "|") for v in values)): rows for values, rows in parts}
 
 
 def _numbers(cells: pd.DataFrame, in_percent: set[str], notes: list[str]) -> pd.DataFrame:
@@ -121,8 +97,8 @@ def _numbers(cells: pd.DataFrame, in_percent: set[str], notes: list[str]) -> pd.
 
 def _by_round(rows: pd.DataFrame) -> pd.DataFrame:
     if (is_again := rows["round"].duplicated()).any():
-        advice = "Delete the attempt that you do not want, or give each its own file"
-        raise UsageError(f"the log starts again at line {is_again.idxmax()}. {advice}.")
+        way = "Keep one row a round, or tell runs apart by a column method"
+        raise UsageError(f"the log starts again at line {is_again.idxmax()}. {way}.")
     rows = rows.sort_values("round", ignore_index=True).astype({"round": int})
     # Round 0 is the first round of training, unless it spent nothing or shows no training.
     first = rows.iloc[0]

@@ -8,38 +8,28 @@ from typing import Any
 import matplotlib
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from tffdp import figures
 from tffdp.analysis.headings import STANDARD, column_name, label_of
 from tffdp.analysis.summary import conditional_notes
 from tffdp.errors import UsageError, one_of
+from tffdp.figures import Axes, Figure
 from tffdp.privacy.display import MARK
 
 Columns = tuple[str, ...]  # one for each axis. One alone is a run's final figure, drawn as a dot
 Groups = dict[str, pd.DataFrame]  # the runs of each, by the name that is shown
 
-_KINDS: dict[str, Columns] = {
-    "accuracy": ("round", "val_acc"),
-    "loss": ("round", "val_loss"),
-    "train_val_accuracy": ("round", "train_acc"),
-    "train_val_loss": ("round", "train_loss"),
-    "epsilon": ("round", "epsilon"),
-    "sigma": ("round", "sigma"),
-    "accuracy_vs_epsilon": ("epsilon", "val_acc"),
-    "accuracy_per_epsilon": ("round", "acc_per_epsilon"),
-    "marginal_gain": ("round", "marginal_gain"),
-    "auc": ("auc",),
-    "test_accuracy": ("test_acc",),
-    "3d": ("round", "epsilon", "val_acc"),
-}
+_BY_ROUND = {"accuracy": "val_acc", "loss": "val_loss", "epsilon": "epsilon", "sigma": "sigma"}
+_BY_ROUND |= {"train_val_accuracy": "train_acc", "train_val_loss": "train_loss"}
+_BY_ROUND |= {"accuracy_per_epsilon": "acc_per_epsilon", "marginal_gain": "marginal_gain"}
+_KINDS: dict[str, Columns] = {kind: ("round", column) for kind, column in _BY_ROUND.items()}
+_KINDS |= {"accuracy_vs_epsilon": ("epsilon", "val_acc"), "3d": ("round", "epsilon", "val_acc")}
+_KINDS |= {"auc": ("auc",), "test_accuracy": ("test_acc",)}
 PLOT_KINDS = ("overview", *_KINDS)
 _WITH_TRAINING = {"train_val_accuracy": "Accuracy", "train_val_loss": "Loss"}
 _FOR_REGRESSION = ("val_rmse", "val_rmse_vs_epsilon", "test_rmse")
 # The overview shows ε and σ, and the first two of these that some run has the values for.
 _SCORES = ["accuracy", "accuracy_vs_epsilon", *_FOR_REGRESSION, "test_acc", "loss", "train_acc"]
-_SCORES += ["test_loss", "train_loss"]
 _THIN = {"linestyle": "-", "linewidth": 0.5, "marker": ".", "markersize": 1}
 _MOST_PANELS = 12
 _LARGEST = 1e150  # the square of a larger value overflows, so it counts as infinite
@@ -80,16 +70,12 @@ class Plots:
         self.kinds = ["overview", *kinds] if self.overview else kinds
         self.usual = [kind for kind in (*PLOT_KINDS, *_FOR_REGRESSION) if kind in self.kinds]
 
-    def checked(self, kind: str) -> str:
-        """The kind that a user means. A column may be spelled as in its file."""
-        name = kind if kind in PLOT_KINDS else column_name(str(kind))
+    def draw(self, kind: str, runs: pd.DataFrame, ax: Axes | None, **size: Any) -> Figure:
+        """Draws on `ax`, or on a new figure. `runs` may have other labels than the comparison."""
+        name = kind if kind in PLOT_KINDS else column_name(str(kind))  # spelled as in its file
         if (kind := one_of("plot", name, ["overview", *self._columns])) not in self.kinds:
             needs = " and ".join(self._columns.get(kind, ["an accuracy, a loss, ε or σ"]))
             raise UsageError(f"Cannot draw {kind}: no run has values of {needs}.")
-        return kind
-
-    def draw(self, kind: str, runs: pd.DataFrame, ax: Axes | None, **size: Any) -> Figure:
-        """Draws on `ax`, or on a new figure. `runs` may have other labels than the comparison."""
         if ax and (kind == "overview" or (kind == "3d") != (ax.name == "3d")):
             raise UsageError('overview needs a whole figure, and 3d an ax with projection="3d".')
         shown = [self._columns[each] for each in (self.overview if kind == "overview" else [kind])]

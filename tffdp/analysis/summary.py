@@ -27,28 +27,23 @@ def results_of(log: pd.DataFrame, record: dict[str, Any], notes: list[str]) -> d
         raise UsageError(f"it has {len(log)} rounds, but the run made {record['rounds']}.")
     if record and stop in (None, "diverged"):
         notes.append(f"the run {'diverged' if stop else 'is not finished'}.")
-    spent = log.epsilon.dropna().to_numpy()
-    if (spent[1:] < spent[:-1]).any() or (len(spent) and math.isnan(log.epsilon.iloc[-1])):
+    spent = pd.concat([log.epsilon.dropna(), log.epsilon.tail(1)])
+    if len(spent) > 1 and not spent.is_monotonic_increasing:  # which a NaN at the end fails too
         notes.append("ε falls, or the last round has none, so it may be less than the total spent.")
-    epsilon = record.get("epsilon", math.nan)
-    epsilon = math.inf if epsilon is None else epsilon
-    if len(spent) and not stop:  # while a run goes on, its log may be ahead of its run.json
-        epsilon = np.fmax(epsilon, spent[-1])
+    charged = math.inf if record.get("epsilon", 0) is None else record.get("epsilon", math.nan)
+    # While a run goes on, its log may be ahead of its run.json.
+    epsilon = charged if stop else np.fmax(charged, log.epsilon.ffill().iloc[-1])
 
     counted = log.tail(1) if stop == "diverged" else log  # an earlier score would hide the end
     scores = _last_evaluation(counted, "val_") | _last_evaluation(counted, "test_")
-    numbers = {name: value for name, value in record.items() if isinstance(value, int | float)}
-    scores |= {column_name(name): numbers[name] for name in numbers if name.startswith("test_")}
+    scores |= {column_name(n): v for n, v in record.items() if n[:5] == "test_" and v is not None}
     row = {name: ((record.get("plan") or {}) | record).get(name) for name in _RECORDED}
     row |= dict.fromkeys(USUAL_SCORES, math.nan)
     row |= scores if scores or record else _last_evaluation(log, "train_")
-    row |= {
-        "rounds": log["round"].iloc[-1],
-        "epsilon": epsilon,
-        "finished": bool(stop or not record),
-    }
     row["acc_per_epsilon"] = row["val_acc"] / epsilon if 0 < epsilon < math.inf else math.nan
-    return row | {"conditions": conditional_note(conditions) if conditions else None}
+    row["conditions"] = conditional_note(conditions) if conditions and epsilon < math.inf else None
+    row["finished"] = bool(stop or not record)
+    return row | {"rounds": log["round"].iloc[-1], "epsilon": epsilon}
 
 
 def _last_evaluation(log: pd.DataFrame, split: str) -> dict[str, float]:
@@ -60,14 +55,12 @@ def _last_evaluation(log: pd.DataFrame, split: str) -> dict[str, float]:
 def mean_accuracy_over_epsilon(rounds: pd.DataFrame) -> tuple[pd.Series, str]:
     """Each run's trapezoid area over the range of ε that all share, divided by its length."""
     points = rounds[["epsilon", "val_acc"]].replace(math.inf, math.nan).dropna()
-    curves = {run: rows.to_numpy().T for run, rows in points.groupby(level=0)}
-    curves = {
-        run: (x, y) for run, (x, y) in curves.items() if x[0] < x[-1] and min(np.diff(x)) >= 0
-    }
-    low = max((x[0] for x, _ in curves.values()), default=0)
-    high = min((x[-1] for x, _ in curves.values()), default=0)
+    spent = points.epsilon.groupby(level=0)
+    is_curve = spent.is_monotonic_increasing & (spent.nunique() > 1)
+    low, high = spent.min()[is_curve].max(), spent.max()[is_curve].min()
     areas = {}
-    for run, (x, y) in curves.items() if low < high else ():
+    for run in is_curve.index[is_curve & (low < high)]:
+        x, y = points.loc[run].to_numpy().T
         (first, last), inside = np.interp([low, high], x, y), (low <= x) & (x <= high)
         areas[run] = np.trapezoid([first, *y[inside], last], [low, *x[inside], high]) / (high - low)
     return pd.Series(areas, dtype=float), f"{format_epsilon(low, 3)} to {format_epsilon(high, 3)}"
@@ -114,9 +107,7 @@ def for_reading(runs: pd.DataFrame) -> list[pd.DataFrame]:
     scores = list(runs[score_columns(runs)].dropna(axis="columns", how="all"))
     # What all runs have in common is told in a note, which keeps the table narrow.
     own = [name for name in _SETTINGS if runs[name].nunique(dropna=False) > 1]
-    tables = [
-        runs[["run", *own, "rounds"]].merge(text_table(runs, "run", scores).drop(columns="seeds"))
-    ]
+    tables = [text_table(runs, ["run", *own, "rounds"], scores).drop(columns="seeds")]
     if not runs.group.is_unique:
         tables.append(text_table(runs, "group", ["rounds", *scores]))
         tables[1].insert(2, "rounds", tables[1].pop("rounds"))
@@ -126,8 +117,8 @@ def for_reading(runs: pd.DataFrame) -> list[pd.DataFrame]:
 def conditional_notes(runs: pd.DataFrame) -> list[str]:
     """Explains the mark beside a conditional ε. Groups are named if their reasons differ."""
     names = runs.groupby("conditions", sort=False).group.unique()
-    starts = [f"For {', '.join(groups)}, " * (len(names) > 1) for groups in names]
-    return [f"{MARK} {start}{note}" for start, note in zip(starts, names.index, strict=True)]
+    start = "For {}, " if len(names) > 1 else ""
+    return [f"{MARK} {start.format(', '.join(groups))}{note}" for note, groups in names.items()]
 
 
 def definitions(runs: pd.DataFrame, auc_range: str) -> Iterator[str]:
@@ -142,9 +133,9 @@ def definitions(runs: pd.DataFrame, auc_range: str) -> Iterator[str]:
 
 
 def in_common(runs: pd.DataFrame) -> Iterator[str]:
-    shared = {name: runs[name].iloc[0] for name in _SETTINGS if len(runs[name].unique()) == 1}
-    said = [f"{n.replace('delta', 'δ =')} {v}" for n, v in shared.items() if v and v != "central"]
-    if said:
+    shared = runs[_SETTINGS].dropna(axis="columns").rename(columns={"delta": "δ ="})
+    said = [f"{name} {each.iloc[0]}" for name, each in shared.items() if each.nunique() == 1]
+    if said := [each for each in said if each != "trust central"]:
         yield f"Every run: {', '.join(sorted(said))}."
     for group, names in runs.groupby("group", sort=False).run:
         if len(names) > 1 and not names.str.startswith(group).all():

@@ -1,7 +1,7 @@
 """Writes DataFrames as text, Markdown, LaTeX, HTML and CSV. Users' text stays text in each.
 
 Except in CSV, a cell is shown as `str` gives it and a missing one as a dash, so format the numbers
-first: with `format_mean` or, for any ε, `format_epsilon`. Notes follow the tables.
+first: with `format_score` or, for any ε, `format_epsilon`. Notes follow the tables.
 """
 
 import html
@@ -22,6 +22,7 @@ _LATEX |= {"±": r"$\pm$", "²": "$^2$", "∞": r"$\infty$"}
 # In this type, 110 characters fill an A4 page between margins of 2.5 cm.
 _SMALL_TYPE = r"\fontsize{8}{10}\selectfont\setlength{\tabcolsep}{3pt}\noindent"
 _IN_PRINT = {"epsilon": "ε", "delta": "δ", "acc_per_epsilon": "Acc./ε"}
+_IN_PRINT |= {"mean_acc_over_ε": "Mean acc. over ε"}
 
 
 class Printable:
@@ -40,35 +41,33 @@ class Printable:
         tables, notes, remarks = self._printed()
         blocks = [rf"% {_line(remark)}" for remark in [r"Needs \usepackage{booktabs}.", *remarks]]
         for part in fitted([table.rename(columns=_heading_in_print) for table in tables], 110):
-            columns = "".join(side[0] for side in _alignments(part))
-            cells = _cells(part, _escape_latex).replace("inf", _LATEX["∞"])
-            tabular = cells.to_latex(index=False, column_format=columns)
+            columns = "".join(side[0] for side in _sides(_cells(part)))
+            tabular = _cells(part, _escape_latex).to_latex(index=False, column_format=columns)
             blocks.append(f"{{{_SMALL_TYPE}\n{tabular}\\par\\medskip}}")
         blocks += [rf"{{\footnotesize {_escape_latex(note)}\par}}" for note in notes]
         return "\n".join(blocks) + "\n"
 
     def __repr__(self) -> str:
         tables, notes, remarks = self._printed()
-        return as_text(*tables, notes=notes + remarks)
+        blocks = [_tabulated(_cells(part), "plain") for part in fitted(tables)]
+        return "\n\n".join([*blocks, "\n".join(notes + remarks)]).rstrip()
 
     def _repr_html_(self) -> str:
         tables, notes, remarks = self._printed()
-        return as_html(*tables, notes=notes + remarks)
-
-
-def format_mean(mean: float, std: float = math.nan, decimals: int = 4) -> str:
-    """Gives "mean ± std", or the mean alone if `std` is NaN, as it is for one seed."""
-    return " ± ".join(f"{each:.{decimals}f}" for each in (mean, std) if pd.notna(each)) or "-"
+        blocks = [_cells(table).to_html(index=False, border=0) for table in tables]
+        blocks += [f"<p>{html.escape(note)}</p>" for note in notes + remarks]
+        # These classes stop a notebook from typesetting what lies between two dollar signs.
+        return '<div class="tex2jax_ignore mathjax_ignore">' + "\n".join(blocks) + "</div>"
 
 
 def format_score(column: str, mean: float, std: float = math.nan) -> str:
-    """Like `format_mean`, but an error is in its target's units, and may need an exponent."""
+    """Gives "mean ± std", or the mean alone if `std` is NaN, as it is for one seed."""
     if column == "rounds":
-        return format_mean(mean, std, 1) if std > 0 else f"{mean:.0f}"
+        return f"{mean:.1f} ± {std:.1f}" if std > 0 else f"{mean:.0f}"
+    # An error is in its target's units, and may need an exponent.
     is_share = column.endswith(("acc", "auc", "f1", "acc_per_epsilon"))
-    if is_share or not (0 < abs(mean) < 0.01 or 1e5 <= abs(mean) < math.inf):
-        return format_mean(mean, std)
-    return f"{mean:.3e}" if pd.isna(std) else f"{mean:.3e} ± {std:.1e}"
+    form = ".3e" if not is_share and (0 < abs(mean) < 0.01 or abs(mean) >= 1e5) else ".4f"
+    return " ± ".join(format(each, form) for each in (mean, std) if pd.notna(each)) or "-"
 
 
 def fitted(tables: Sequence[pd.DataFrame], characters: int = 120) -> Iterator[pd.DataFrame]:
@@ -84,38 +83,21 @@ def fitted(tables: Sequence[pd.DataFrame], characters: int = 120) -> Iterator[pd
         yield table.iloc[:, places]
 
 
-def as_text(*tables: pd.DataFrame, notes: Sequence[str] = ()) -> str:
-    blocks = []
-    for part in fitted(tables):
-        # The headings go in as a row, since tabulate widens each column that has a real one.
-        rows = _cells(pd.DataFrame([part.columns, *part.to_numpy(object)]))
-        blocks.append(_tabulated(rows, _alignments(part), tablefmt="plain", headers=()))
-    return "\n\n".join([*blocks, "\n".join(notes)]).rstrip()
-
-
 def as_markdown(*tables: pd.DataFrame, notes: Sequence[str] = ()) -> str:
-    blocks = [_tabulated(_cells(table, escape_markdown), _alignments(table)) for table in tables]
+    blocks = [_tabulated(_cells(table, escape_markdown), "pipe") for table in tables]
     return "\n\n".join([*blocks, *map(escape_markdown, notes)]) + "\n"
-
-
-def as_html(*tables: pd.DataFrame, notes: Sequence[str] = ()) -> str:
-    blocks = [_cells(table).to_html(index=False, border=0) for table in tables]
-    blocks += [f"<p>{html.escape(note)}</p>" for note in notes]
-    # These classes stop a notebook from typesetting what lies between two dollar signs.
-    return '<div class="tex2jax_ignore mathjax_ignore">' + "\n".join(blocks) + "</div>"
 
 
 def as_csv(table: pd.DataFrame) -> str:
     """Numbers keep every digit, so that no ε is rounded down."""
-
-    def text(cell: object) -> object:
-        if isinstance(cell, float) and not math.isnan(cell):
-            return repr(float(cell)).removesuffix(".0")
-        # An apostrophe keeps a spreadsheet from running a cell as a formula.
-        return re.sub(r"^(?=\s*[-=+@])", "'", cell) if isinstance(cell, str) else cell
-
-    header, *rows = [list(map(text, row)) for row in [table.columns, *table.to_numpy(object)]]
+    header, *rows = [list(map(_csv_cell, row)) for row in [table.columns, *table.to_numpy(object)]]
     return pd.DataFrame(rows, None, header, object).to_csv(index=False, lineterminator="\n")
+
+
+def _csv_cell(cell: object) -> object:
+    if isinstance(cell, str):  # an apostrophe keeps a spreadsheet from running it as a formula
+        return re.sub(r"^(?=\s*[-=+@])", "'", cell)
+    return int(cell) if isinstance(cell, float) and cell.is_integer() and cell < 1e15 else cell
 
 
 def escape_markdown(text: str) -> str:
@@ -124,14 +106,13 @@ def escape_markdown(text: str) -> str:
 
 
 def _escape_latex(text: str) -> str:
-    return _line(text).translate(str.maketrans(_LATEX))
+    return _line("∞" if text == "inf" else text).translate(str.maketrans(_LATEX))
 
 
 def _heading_in_print(column: str) -> str:
     """Gives "Val. acc." for "val_acc"."""
-    label = (_IN_PRINT.get(column) or label_of(column)).replace("_", " ")
-    label = re.sub(r"\bacc\b(?!\.)|accuracy", "acc.", label).replace("Validation", "Val.")
-    return label.capitalize() if label[0].isascii() and label.islower() else label
+    label = _IN_PRINT.get(column) or label_of(column).replace("Validation", "Val.")
+    return label.replace("accuracy", "acc.") if label != column else column.capitalize()
 
 
 def _line(text: str) -> str:
@@ -143,11 +124,11 @@ def _cells(table: pd.DataFrame, escape: Callable[[str], str] = _line) -> pd.Data
     return cells.rename(columns=lambda name: escape(str(name)))
 
 
-def _alignments(table: pd.DataFrame) -> list[str]:
-    is_number = _cells(table).map(lambda cell: bool(re.fullmatch(_NUMBER, cell))).all()
-    return ["right" if each else "left" for each in is_number]
+def _sides(cells: pd.DataFrame) -> list[str]:
+    """Numbers are aligned right, and text left."""
+    return ["right" if each.str.fullmatch(_NUMBER).all() else "left" for _, each in cells.items()]
 
 
-def _tabulated(cells: pd.DataFrame, alignments: list[str], **layout: object) -> str:
-    colalign = alignments if len(cells) else None
-    return cells.to_markdown(index=False, colalign=colalign, disable_numparse=True, **layout)
+def _tabulated(cells: pd.DataFrame, form: str) -> str:
+    layout = {"colalign": _sides(cells), "disable_numparse": True, "tablefmt": form}
+    return cells.to_markdown(index=False, **layout)

@@ -4,23 +4,16 @@ import contextlib
 import secrets
 import signal
 import socket
-from pathlib import Path
 from typing import Any
 
 from tffdp.errors import UsageError, require_library, whole_number
 from tffdp.paths import typed_path
 
 # As flags, these beat Streamlit's environment variables and the user's config.toml.
-_OPTIONS = {
-    "browser.gatherUsageStats": False,
-    "client.showErrorLinks": False,
-    "client.toolbarMode": "minimal",  # no button to deploy
-    "server.baseUrlPath": "",
-    "server.fileWatcherType": "none",
-    "server.headless": True,
-    "theme.base": "light",  # as the plots are
-    "theme.primaryColor": "#0072B2",
-}
+_OPTIONS: dict[str, Any] = {"browser.gatherUsageStats": False, "client.showErrorLinks": False}
+_OPTIONS |= {"server.baseUrlPath": "", "server.fileWatcherType": "none", "server.headless": True}
+_OPTIONS |= {"client.toolbarMode": "minimal"}  # no button to deploy
+_OPTIONS |= {"theme.base": "light", "theme.primaryColor": "#0072B2"}  # as the plots are
 
 
 def serve(folder: str = "runs", *, port: int = 8501, all_interfaces: bool = False) -> None:
@@ -38,9 +31,11 @@ def serve(folder: str = "runs", *, port: int = 8501, all_interfaces: bool = Fals
     import streamlit.web.bootstrap
     import uvicorn
 
+    from tffdp.tools.app.views import show_page
+
     streamlit.web.bootstrap.load_config_options(_OPTIONS)
     token = secrets.token_hex(24)
-    app = _behind_token(streamlit.App(lambda: _show_page(runs)), token, f"tffdp-{port}")
+    app = _behind_token(streamlit.App(lambda: show_page(runs)), token, f"tffdp-{port}")
     print(f"Ctrl-C stops the app. It is at http://127.0.0.1:{port}/?token={token}", flush=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a run ends with the app
     with contextlib.suppress(KeyboardInterrupt):
@@ -49,8 +44,7 @@ def serve(folder: str = "runs", *, port: int = 8501, all_interfaces: bool = Fals
 
 def _behind_token(app: Any, token: str, cookie: str) -> Any:
     """Wraps an ASGI app. The first request has the token in its address, and sets the cookie."""
-    from starlette.requests import HTTPConnection
-    from starlette.responses import PlainTextResponse
+    from starlette import requests, responses
 
     set_cookie = b"set-cookie", f"{cookie}={token}; Path=/; HttpOnly; SameSite=Lax".encode()
 
@@ -60,29 +54,14 @@ def _behind_token(app: Any, token: str, cookie: str) -> Any:
 
         if scope["type"] == "lifespan" or scope["path"] == "/_stcore/health":  # it says only "ok"
             return await app(scope, receive, send)
-        request = HTTPConnection(scope)
+        request = requests.HTTPConnection(scope)
         given = request.query_params.get("token") or request.cookies.get(cookie, "")
         # A browser also sends the cookie for pages on this machine's other ports.
         host = request.headers.get("host")
         is_own_page = request.headers.get("origin", f"http://{host}") == f"http://{host}"
         if is_own_page and secrets.compare_digest(given.encode(), token.encode()):
             return await app(scope, receive, send_with_cookie)
-        refusal = PlainTextResponse("Open the address that tffdp app printed, with its token.", 403)
+        refusal = responses.PlainTextResponse("Open the address with the token, as printed.", 403)
         return await refusal(scope, receive, send)
 
     return guarded
-
-
-def _show_page(folder: Path) -> None:
-    import streamlit as st
-
-    from tffdp.tools.app import training, views
-
-    st.set_page_config(page_title="tffdp", layout="wide")
-    pages = [
-        st.Page(lambda: views.show_runs(folder), title="Runs", url_path="runs"),
-        st.Page(views.show_budget, title="Budget", url_path="budget"),
-        st.Page(lambda: training.show_training(folder), title="Train", url_path="train"),
-    ]
-    with views.showing_errors():
-        st.navigation(pages, position="top").run()

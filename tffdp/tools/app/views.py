@@ -1,137 +1,199 @@
-"""The views that compare runs and plan a budget, and the widgets that all views share.
+"""The three views: runs side by side, a budget, and a training that is started and followed.
 
 Streamlit reads most strings as Markdown, so users' text goes through `st.html` or `st.text`.
 """
 
+import atexit
 import contextlib
+import itertools
 import math
+import os
 import re
+import shlex
+import subprocess
+import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import streamlit as st
-from matplotlib.figure import Figure
 
-from tffdp import SCHEDULES, Plan, calibrate, figures
+from tffdp import SCHEDULES, Plan, UsageError, calibrate, figures, load_run
 from tffdp.analysis import Comparison, summary, tables
 from tffdp.analysis.finding import read_runs
-from tffdp.analysis.headings import label_of
-from tffdp.errors import UsageError
-from tffdp.privacy.display import format_epsilon
-from tffdp.privacy.statement import delta_warning
+from tffdp.privacy import display, statement
 from tffdp.tools.reports import sections
+from tffdp.training.settings import RECIPES
 
-_GROUPS_AT_FIRST = 6
 _DRAWING = threading.Lock()  # each browser tab has a thread, and matplotlib is not thread-safe
 _KEPT: dict[str, Any] = {"persist_state": "session"}  # while other views are visited
+# The latest `tffdp train`, its folder and what it printed. All browser tabs share it.
+_latest: list[tuple[Any, Path, IO[bytes]]] = []
+
+
+def show_page(folder: Path) -> None:
+    st.set_page_config(page_title="tffdp", layout="wide")
+    views = {"Runs": lambda: show_runs(folder), "Budget": _budget, "Train": lambda: _train(folder)}
+    pages = [st.Page(view, title=title, url_path=title.lower()) for title, view in views.items()]
+    st.navigation(pages, position="top").run()
 
 
 def show_runs(folder: Path) -> None:
     reference = folder / "reference"
     is_reference = reference.is_dir() and st.toggle("Open the reference runs", key="ours", **_KEPT)
-    try:
+    with _explained("There are no runs to show. Start one under Train."):
         runs, rounds, left_out = read_runs([reference if is_reference else folder])
-    except UsageError as error:
-        st.info("There are no runs to show. Start one under Train.")
-        st.expander("Details").text(str(error))
-        return
-    first = runs.run[runs["style"] < _GROUPS_AT_FIRST]
-    names = st.multiselect("Runs to compare", runs.run, first, key=f"runs {is_reference}", **_KEPT)
-    st.caption(f"{len(names)} of {len(runs)} runs are chosen.")
-    if len(chosen := runs[runs.run.isin(names)]):
-        show_comparison(Comparison(chosen, rounds.loc[chosen.index], []))
-    if left_out:
-        st.expander(f"Files that gave no run: {len(left_out)}").text("\n".join(left_out))
+        first = runs.run[runs["style"] < 6]  # more groups would be hard to tell apart
+        names = st.multiselect("Runs to compare", runs.run, first, key=f"{is_reference=}", **_KEPT)
+        st.caption(f"{len(names)} of {len(runs)} runs are chosen.")
+        if len(chosen := runs[runs.run.isin(names)]):
+            _show_comparison(Comparison(chosen, rounds.loc[chosen.index], []))
+        if left_out:
+            st.expander(f"Files that gave no run: {len(left_out)}").text("\n".join(left_out))
 
 
-def show_comparison(comparison: Comparison) -> None:
+def _show_comparison(comparison: Comparison) -> None:
     plots, results, settings, privacy = st.tabs(["Plots", "Results", "Settings", "Privacy"])
     parts = sections(comparison)
     results.html(parts.style() + parts.results())
-    _offer(results, "summary", csv=lambda: tables.as_csv(comparison.table), tex=comparison.to_latex)
     settings.html(parts.settings())
     privacy.html(parts.privacy())
-    with plots:
-        if kind := st.selectbox("Plot", comparison.plots.kinds, key="plot", width=300, **_KEPT):
-            show_plot(lambda: comparison.plot(kind, width=7.5), re.sub(r"\W", "_", kind))
-        st.text("\n".join(summary.cautions(comparison.runs)))
+    csv = {"summary.csv": lambda: tables.as_csv(comparison.table)}
+    _offer(results, csv | {"summary.tex": comparison.to_latex})
+
+    def drawn(save: Callable[..., Any], option: object) -> Any:
+        with _DRAWING:
+            return save(comparison.plot(kind, width=7.5), option)
+
+    if kind := plots.selectbox("Plot", comparison.plots.kinds, key="plot", width=300, **_KEPT):
+        # Streamlit resamples, and so blurs, a picture that has a width or over 1,460 pixels.
+        plots.container(width=900).image(drawn(figures.png_of, 190), width="stretch")
+        pdf = {"plot.pdf": lambda: drawn(figures.files_of, "plot")["plot.pdf"]}
+        _offer(plots, pdf | {"plot.png": lambda: drawn(figures.png_of, 300)})
+    plots.text("\n".join(summary.cautions(comparison.runs)))
 
 
-def show_budget() -> None:
+def _offer(place: Any, files: dict[str, Callable[[], Any]]) -> None:
+    """A row of buttons, each of which makes its file when it is pressed."""
+    row = place.container(horizontal=True)
+    for name, make in files.items():
+        row.download_button(f"Download {name}", make, name, on_click="ignore")
+
+
+def _budget() -> None:
     controls, answer = st.columns([2, 3], gap="large")
     state, goals = st.session_state, ["ε for a noise", "the noise for an ε"]
     with controls:
         # On a switch, what was found becomes what is given.
         carry = {"on_change": lambda: state.update(state.get("found", {}))} | _KEPT
-        finds_epsilon = st.radio("Find", goals, horizontal=True, key="goal", **carry) == goals[0]
-        fields = {"clients": number("Training clients", 3000)}
-        fields |= {"cohort": number("Clients in a round", 100), "rounds": number("Rounds", 100)}
-        given = number("Noise multiplier", 1.0) if finds_epsilon else number("Budget, ε", 3.0)
-        fields["delta"] = number("δ", 1e-5, step=1e-6)
+        by_noise = st.radio("Find", goals, horizontal=True, key="goal", **carry) == goals[0]
+        fields = {"clients": _number("Training clients", 3000)}
+        fields |= {"cohort": _number("Clients in a round", 100), "rounds": _number("Rounds", 100)}
+        given = _number("Noise multiplier", 1.0) if by_noise else _number("Budget, ε", 3.0)
+        fields["delta"] = _number("δ", 1e-5, step=1e-6)
         fields["schedule"] = st.selectbox("Schedule", SCHEDULES, key="schedule", **_KEPT)
-
     state["found"] = {}
-    with answer, showing_errors():
-        plan = (
-            Plan(noise_multiplier=given, **fields)
-            if finds_epsilon
-            else calibrate(epsilon=given, **fields)
-        )
-        epsilon, noise = format_epsilon(plan.epsilon()), plan.noise_multiplier
+    with answer, _explained():
+        make, known = (Plan, "noise_multiplier") if by_noise else (calibrate, "epsilon")
+        plan = make(**fields, **{known: given})
+        epsilon, noise = display.format_epsilon(plan.epsilon()), plan.noise_multiplier
         left, right = st.columns(2)
         left.metric("ε, for whole clients (RDP)", epsilon)
         right.metric("Noise multiplier", f"{noise:.12g}")
-        if warning := delta_warning(plan):
+        if warning := statement.delta_warning(plan):
             st.warning(warning)
         flags = " ".join(f"--{name} {value}" for name, value in fields.items())
         st.code(f"tffdp epsilon {flags} --noise {noise}", language=None, wrap_lines=True)
         if math.isfinite(plan.epsilon()):
             state["found"] = {"Noise multiplier": noise, "Budget, ε": float(epsilon)}
-            show_plot(lambda: _draw_plan(plan), "budget")
+            curves = {"Round": range(1, plan.rounds + 1), "ε": plan.epsilons}
+            left.line_chart(curves, x="Round", height=260)
+            right.line_chart(curves | {"σ": plan.noise_multipliers}, x="Round", y="σ", height=260)
 
 
-@figures.plot_style()
-def _draw_plan(plan: Plan) -> Figure:
-    figure = figures.new_figure(7, 3)
-    curves = {"epsilon": plan.epsilons, "sigma": plan.noise_multipliers}
-    for ax, (name, values) in zip(figure.subplots(1, 2), curves.items(), strict=True):
-        ax.plot(range(1, plan.rounds + 1), values)
-        ax.set(xlabel="Round", ylabel=label_of(name), ylim=(0, 1.1 * max(values)))
-    return figure
+def _train(folder: Path) -> None:
+    controls, watch = st.columns([2, 3], gap="large")
+    with controls.form("train"):
+        fresh = next(f"run{n}" for n in itertools.count(1) if not (folder / f"run{n}").exists())
+        name = st.text_input("Name", placeholder=fresh, max_chars=60).strip() or fresh
+        flags = {"data": st.selectbox("Data", ["digits", "breast-cancer"])}  # they need no download
+        flags["recipe"] = st.radio("Recipe", RECIPES, horizontal=True)
+        flags["epsilon"] = _number("Budget, ε", 3.0, key="epsilon to train")
+        flags["rounds"] = _number("Rounds", 40, key="rounds to train")
+        flags["schedule"] = st.selectbox("Schedule", SCHEDULES)
+        is_submitted = st.form_submit_button("Start", type="primary")
+    with watch, _explained():
+        _offer_to_resume(folder)
+        if is_submitted and not re.fullmatch(r"\w[\w .=+-]*", name):
+            raise UsageError("A name starts with a letter or digit, and may hold spaces and .=+-")
+        if is_submitted and os.path.lexists(folder / name):
+            raise UsageError(f"{name} is taken. Choose another name, or resume it if unfinished.")
+        if is_submitted:
+            _start(folder / name, **flags)
+    with watch:
+        if _latest:
+            st.fragment(_follow, run_every=2 if _running() else None)(_running())
 
 
-def number(label: str, default: float, step: float = 0.1, key: str = "") -> Any:
+def _running() -> Path | None:
+    return next((out for process, out, _ in _latest if process.poll() is None), None)
+
+
+def _start(out: Path, **flags: object) -> None:
+    if _running():
+        raise UsageError("Another run is training. Wait for it, or stop it.")
+    arguments = [f"--{name}={value}" for name, value in (flags | {"out": out}).items()]
+    command = [sys.executable, "-P", "-m", "tffdp", "train", *arguments, "--no-progress"]
+    output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (it is read after the process ends)
+    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+    atexit.register(process.kill)  # the run resumes from its last checkpoint
+    _latest[:] = [(process, out, output)]
+    st.rerun()
+
+
+def _offer_to_resume(folder: Path) -> None:
+    for path in sorted({file.parent for file in folder.rglob("run.json")} - {_running()}):
+        is_chosen = False
+        with contextlib.suppress(UsageError):  # the view of runs names a damaged one
+            if not (run := load_run(path)).record["stop_reason"]:
+                row = st.container(horizontal=True, vertical_alignment="center", border=True)
+                row.text(repr(run), width="stretch")
+                is_chosen = row.button("Resume", key=str(path))
+        if is_chosen:
+            _start(path, like=path)
+
+
+def _follow(was_running: Path | None) -> None:
+    [(process, out, output)] = _latest
+    st.code(shlex.join(process.args[3:-1]), language=None, wrap_lines=True)
+    if was_running and (st.button("Stop") or not _running()):
+        process.kill()
+        process.wait()
+        st.rerun()  # the whole page, which ends the polling
+    output.seek(0)  # what the command printed holds its warnings, and why the run ended
+    st.text(output.read().decode(errors="replace") + "Stopped." * ((process.poll() or 0) < 0))
+    with contextlib.suppress(UsageError):  # the log may be missing or empty just now
+        comparison = Comparison(*read_runs([out]))
+        if was_running:
+            st.text(f"Round {comparison.table.rounds[0]} of {load_run(out).plan.rounds}")
+            st.line_chart(comparison.frame, x="round", y="train_acc")
+        else:
+            _show_comparison(comparison)
+
+
+def _number(label: str, default: float, step: float = 0.1, key: str = "") -> Any:
     """Takes any number, which the kit then checks."""
     st.session_state.setdefault(key := key or label, default)
     step, digits = (1, "%d") if isinstance(default, int) else (step, "%g")  # %g is JavaScript's
     return st.number_input(label, step=step, format=digits, key=key, **_KEPT)
 
 
-def show_plot(draw: Callable[[], Figure], stem: str) -> None:
-    """Also offers it as files, whose names have this stem."""
-
-    def file(save: Callable[..., bytes], *dpi: int) -> bytes:
-        with _DRAWING:
-            return save(draw(), *dpi)
-
-    # Streamlit resamples, and so blurs, a picture that is given a width or has over 1,460 pixels.
-    st.container(width=900).image(file(figures.png_of, 190), width="stretch")
-    _offer(st, stem, pdf=lambda: file(figures.pdf_of), png=lambda: file(figures.png_of, 300))
-
-
-def _offer(place: Any, stem: str, **makers: Callable[[], str | bytes]) -> None:
-    """A row of buttons, each of which makes a file of its suffix when it is pressed."""
-    row = place.container(horizontal=True)
-    for suffix, make in makers.items():
-        row.download_button(f"Download .{suffix}", make, f"{stem}.{suffix}", on_click="ignore")
-
-
 @contextlib.contextmanager
-def showing_errors() -> Iterator[None]:
+def _explained(heading: str = "That did not work.") -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        st.error("That did not work.")
+        st.info(heading)
         st.text(str(error))

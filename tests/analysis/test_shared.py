@@ -26,9 +26,9 @@ class Shown(tables.Printable):
 def test_text_is_left_aligned_numbers_right_and_nothing_is_reformatted():
     table = pd.DataFrame({"name": ["007", "a\nb"], "mean": ["0.50 ± 0.10", None], "n": [3, 10]})
     assert str(Shown(table)).splitlines() == [
-        "name           mean    n",
-        "007     0.50 ± 0.10    3",
-        "a b               -   10",
+        "name         mean   n",
+        "007   0.50 ± 0.10   3",
+        "a b             -  10",
         "",
         "A note.",
     ]

@@ -107,7 +107,8 @@ def for_reading(runs: pd.DataFrame) -> list[pd.DataFrame]:
     scores = list(runs[score_columns(runs)].dropna(axis="columns", how="all"))
     # What all runs have in common is told in a note, which keeps the table narrow.
     own = [name for name in _SETTINGS if runs[name].nunique(dropna=False) > 1]
-    tables = [text_table(runs, ["run", *own, "rounds"], scores).drop(columns="seeds")]
+    as_text = runs.assign(**runs[own].map(str, na_action="ignore"))
+    tables = [text_table(as_text, ["run", *own, "rounds"], scores).drop(columns="seeds")]
     if not runs.group.is_unique:
         tables.append(text_table(runs, "group", ["rounds", *scores]))
         tables[1].insert(2, "rounds", tables[1].pop("rounds"))

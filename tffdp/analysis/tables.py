@@ -13,7 +13,8 @@ import pandas as pd
 
 from tffdp.analysis.headings import label_of
 
-_NUMBER = r"-|[-+]?(?:\d[\d,.e+-]*|inf|∞)\*?(?: ± \S+)?"
+_NUMBER = r"-|[-+]?(?:\d[\d,.e+-]*|inf|∞)(?:\\?\*)?(?: ± \S+)?"
+_AS_THEY_ARE = {"index": False, "disable_numparse": True}
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"}
 _LATEX |= {character: f"{{{character}}}" for character in "[]*"}  # or \\ takes them for arguments
 _LATEX |= {"\\": r"$\backslash$", "~": r"\~{}", "^": r"\^{}", "<": "$<$", ">": "$>$", "|": "$|$"}
@@ -49,7 +50,7 @@ class Printable:
 
     def __repr__(self) -> str:
         tables, notes, remarks = self._printed()
-        blocks = [_tabulated(_cells(part), "plain") for part in fitted(tables)]
+        blocks = [_plain(_cells(part)) for part in fitted(tables)]
         return "\n\n".join([*blocks, "\n".join(notes + remarks)]).rstrip()
 
     def _repr_html_(self) -> str:
@@ -84,7 +85,8 @@ def fitted(tables: Sequence[pd.DataFrame], characters: int = 120) -> Iterator[pd
 
 
 def as_markdown(*tables: pd.DataFrame, notes: Sequence[str] = ()) -> str:
-    blocks = [_tabulated(_cells(table, escape_markdown), "pipe") for table in tables]
+    escaped = [_cells(table, escape_markdown) for table in tables]
+    blocks = [cells.to_markdown(colalign=_sides(cells), **_AS_THEY_ARE) for cells in escaped]
     return "\n\n".join([*blocks, *map(escape_markdown, notes)]) + "\n"
 
 
@@ -129,6 +131,7 @@ def _sides(cells: pd.DataFrame) -> list[str]:
     return ["right" if each.str.fullmatch(_NUMBER).all() else "left" for _, each in cells.items()]
 
 
-def _tabulated(cells: pd.DataFrame, form: str) -> str:
-    layout = {"colalign": _sides(cells), "disable_numparse": True, "tablefmt": form}
-    return cells.to_markdown(index=False, **layout)
+def _plain(cells: pd.DataFrame) -> str:
+    """The headings go in as a row, since tabulate widens each column that has a real one."""
+    rows = pd.DataFrame([cells.columns, *cells.to_numpy()])
+    return rows.to_markdown(colalign=_sides(cells), tablefmt="plain", headers=(), **_AS_THEY_ARE)

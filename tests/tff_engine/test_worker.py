@@ -110,8 +110,7 @@ def test_a_worker_that_is_unknown_or_exits_is_an_error(tmp_path, monkeypatch, ad
 
 def test_a_worker_that_dies_is_an_error_and_not_a_hang(train, digits):
     def kill(*_):
-        for process in workers_of():
-            process.kill()
+        next(each for each in workers_of() if each.name() == "worker").kill()
 
     with pytest.raises(UsageError, match="ended unexpectedly"):
         train(digits, rounds=3, callback=kill, **QUICK)

@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import math
-import zlib
+import pickle
 from collections.abc import Hashable
 from dataclasses import replace
+from zlib import crc32
 
 import keras
 import numpy as np
@@ -40,11 +41,11 @@ def computed_once(
         unpacking = [keras.layers.Rescaling(_STEP_OF_16_BITS)] if is_packed else []
         trained = keras.Sequential([keras.Input(stage.output_shape[1:]), *unpacking, *rest])
     # A user's model is known only as the object that it is.
-    layers = configuration(stage) if is_ours else (own, data.preprocessing, data.columns)
+    how = configuration(stage) if is_ours else (own, pickle.dumps(data.preprocessing))
     splits, features = {name: getattr(data, name) for name in ("train", "validation", "test")}, {}
     for place, clients in {id(each.features): each for each in splits.values()}.items():
         arrays = map(np.ascontiguousarray, (clients.features, *stage.get_weights()))
-        key = (layers, is_packed, device, *((a.shape, zlib.crc32(a.data)) for a in arrays))
+        key = (how, data.columns, is_packed, device, *((a.shape, crc32(a.data)) for a in arrays))
         if key not in _latest:
             _latest.clear()
             _latest[key] = _features(stage, clients, device, is_ours, is_packed)
@@ -55,8 +56,7 @@ def computed_once(
 
 def _split(model: Model, data: FederatedData, is_ours: bool) -> tuple | None:
     """The longest frozen start that is worth keeping, as a model, and the layers after it."""
-    pieces = _pieces(model)
-    trained = [id(variable) for variable in model.trainable_variables]
+    pieces, trained = _pieces(model), [id(variable) for variable in model.trainable_variables]
     frozen = next(place for place, piece in enumerate(pieces) if piece.trainable_variables)
     for end in range(frozen, 0, -1):
         stage, rest = keras.Sequential([keras.Input(data.shape), *pieces[:end]]), pieces[end:]

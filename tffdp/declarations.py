@@ -18,14 +18,7 @@ from tffdp.errors import UsageError, one_of, real_number, whole_number
 Check = Callable[[str, Any], object]  # from a setting's name and value to the value to keep
 
 
-def setting(
-    check: Any = None,
-    old: Any = None,
-    *,
-    default: object = None,
-    parse: Any = None,
-    common: bool = False,
-) -> Any:
+def setting(check: Check | None = None, *, default: object = None, parse: Any = None) -> Any:
     """A field of a subclass of `Declared`.
 
     Args:
@@ -33,7 +26,6 @@ def setting(
         parse: Reads the flag's text, if the field is not a plain int, float, bool or str.
             Without it, a field of any other type has no flag.
     """
-    check = old if isinstance(check, str) else check
     return dataclasses.field(default=default, metadata={"check": check, "parse": parse})
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import html
 import json
 import math
 import os
@@ -136,9 +135,6 @@ class Run:
             f"({record['stop_reason'] or 'unfinished'}), ε = {format_epsilon(self.epsilon)}, "
             f"δ = {record['delta']:g}{score}{note}"
         )
-
-    def _repr_html_(self) -> str:
-        return f"<p>{html.escape(repr(self))}</p>"
 
 
 def load_run(path: Run | str | os.PathLike[str]) -> Run:

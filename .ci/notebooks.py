@@ -26,6 +26,8 @@ KIT = Path(__file__).resolve().parents[1]
 STAND_INS = {"02": "mnist-writers", "03": "mnist"}
 _PLAIN_WARNINGS = "import warnings; warnings.formatwarning = lambda text, *_: f'Warning: {text}\\n'"
 _PROGRESS_BAR = re.compile(r"\r[^\r\n]*\n?")
+# What TensorFlow says of this machine when a cell imports it before the kit does.
+_START_UP_LOG = re.compile(r"(?m)^(WARNING: All log messages before absl|I0000 ).*\n?")
 
 
 class Kernel:
@@ -89,7 +91,7 @@ def tidied(notebook):
     for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
         for output in cell.outputs:
             if output.output_type == "stream":
-                output.text = _PROGRESS_BAR.sub("", output.text)
+                output.text = _START_UP_LOG.sub("", _PROGRESS_BAR.sub("", output.text))
             elif picture := output.data.get("image/png"):
                 small = io.BytesIO()
                 image = Image.open(io.BytesIO(base64.b64decode(picture))).convert("RGB")

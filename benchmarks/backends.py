@@ -37,12 +37,12 @@ def _rows(task: Task, options: dict[str, float], turns: int) -> Iterator[Row]:
     from benchmarks.contenders import kit  # it loads TensorFlow
     from tffdp.backends import compiled, stacked
     from tffdp.models.network import Network
-    from tffdp.training import loop
     from tffdp.training.experiment import Experiment
+    from tffdp.training.loop import Loop
 
     keywords = kit.options_of(task) | options | {"model": kit.model_of(task), "seed": 0}
     experiment = Experiment.of(kit.data_of(task), None, keywords)
-    chosen = loop.job_of(experiment, *loop.model_of(experiment, key=0), key=0)
+    chosen = Loop(experiment, 0).job
     network = Network(chosen.network.model, chosen.network.objective, "cpu")
     other = dataclasses.replace(chosen, backend=compiled.sum_clients, network=network)
     state = chosen.first_state()

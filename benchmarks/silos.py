@@ -15,7 +15,7 @@ import numpy as np
 
 import tffdp
 from benchmarks.report import Row, Table
-from tffdp.privacy.wording import describe
+from tffdp.privacy.statement import describe
 
 _SEEDS = (0, 1, 2)
 

@@ -1,21 +1,13 @@
-import importlib.util
 import tracemalloc
-import types
 
 import numpy as np
 import pytest
 import scipy.sparse
 
-from tffdp.data import load
-from tffdp.errors import UsageError
+from tffdp import UsageError, load
 
 WHOLE = {"val_fraction": 0, "test_fraction": 0}
 X, Y = np.ones((4, 2)), np.array([0, 1, 0, 1])
-
-
-def client_data(elements):
-    dataset = types.SimpleNamespace(as_numpy_iterator=lambda: iter(elements))
-    return types.SimpleNamespace(client_ids=["a"], create_tf_dataset_for_client=lambda _: dataset)
 
 
 def test_forms_of_the_same_clients_agree(xy, tmp_path):
@@ -52,36 +44,8 @@ def test_one_hot_labels_have_a_class_for_each_column():
     assert (data.classes, data.conditions) == (("0", "1", "2"), ())
     assert data.train[0][1].tolist() == Y.tolist()
     assert load((X, np.eye(2)[Y]), schema={"label": ["b", "a"]}).classes == ("b", "a")
-    with pytest.raises(UsageError, match="of 3 classes; the schema lists 2"):
+    with pytest.raises(UsageError, match="one-hot over the classes"):
         load((X, np.eye(3)[Y]), schema={"label": ["b", "a"]})
-
-
-def test_repeated_rows_are_pointed_out(xy):
-    rows = list(zip(*xy, strict=True))
-    with pytest.warns(UserWarning, match="several copies"):
-        data = load(client_data(rows * 5), unit="example")
-    assert "copies" in data.caveats[0]
-    assert "copies" in data.conditions[-1]
-    assert not any("copies" in caveat for caveat in load(client_data(rows + rows[:9])).caveats)
-
-
-@pytest.mark.filterwarnings("ignore:Clients hold several copies")
-def test_client_data():
-    source = client_data([{"pixels": x, "digit": y, "extra": 0} for x, y in zip(X, Y, strict=True)])
-    data = load(source, label_column="digit", drop_columns="extra", test=source, val_fraction=0)
-    assert (data.train.ids, data.train[0][1].tolist()) == (("a",), Y.tolist())
-    assert len(data.test.rows) == 4
-    with pytest.raises(UsageError, match="hold pixels, digit, extra"):
-        load(source)
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("tensorflow_federated"), reason="needs TFF")
-def test_tffs_own_client_data():
-    from tffdp import tff
-
-    data = load(tff.simulation.datasets.emnist.get_synthetic(), **WHOLE)
-    assert (data.train.ids, data.shape) == (("synthetic1", "synthetic2"), (28, 28))
-    assert data.train[1][1].tolist() == list(range(10))
 
 
 def test_memory_follows_the_number_of_examples():
@@ -100,24 +64,25 @@ def test_memory_follows_the_number_of_examples():
     [
         ((X, Y[:3]), "4 inputs but 3 labels"),
         ((X, np.eye(4) / 2), "one-hot"),
-        ((X, [0, np.nan, 1, 1]), "row 1 of y holds NaN"),
+        ((X, [0, np.nan, 1, 1]), "y must be.*NaN"),
         ((X, Y * 250_000), 'task="regression"'),
-        ((X, Y * 0), "holds 1"),
+        ((X, Y * 0), "2 to 10,000 classes"),
         ((X, ["a", None, "b", "a"]), "y is blank in row 1"),
-        ((X, Y, [1, 2, np.nan, 3]), "client_ids is blank in row 2"),
-        ((X, Y, [1, 2]), "client ids of shape"),
-        ((X * [[1], [1], [np.inf], [1]], Y), "row 2 of x"),
-        (([["a"]] * 4, Y), "array of numbers"),
-        ((scipy.sparse.csr_array(X), Y), "dense array, not one csr_array"),
-        ((np.ma.masked_equal(X, 1), Y), "no complex or masked"),
+        ((X, Y, [1, 2, np.nan, 3]), "client_ids must be"),
+        ((X, Y, [1, 2]), "client_ids must be"),
+        ((X, Y, [0.63, 2.38] * 2), "not weights"),
+        ((X, Y, ["u1", "U1"] * 2), "exact_ids"),
+        ((X * [[1], [1], [np.inf], [1]], Y), "x must be.*infs"),
+        (([["a"]] * 4, Y), "could not convert"),
+        ((scipy.sparse.csr_array(X), Y), "sparse"),
+        ((np.ma.masked_equal(X, 1), Y), "masked"),
         ((X, Y, [[1], [1, 2]]), "client_ids must be a dense array"),
-        ("~nobody-at-all.csv", "no file or folder"),
-        ([(X, Y), (X[:0], Y[:0])], "Client 1 has no examples"),
+        ("~nobody-at-all.csv", "No such file"),
+        ([(X, Y), (X[:0], Y[:0])], "Client 1: x.*empty"),
         ([(X, Y), (X[:, :1], Y)], "of one kind"),
-        ([X, Y], "Client 0 is not an"),
-        (((X, Y), (X, Y)), "test=test"),
-        ([(X, np.eye(4)), (X, Y)], "all one-hot"),
-        (client_data([(X, Y, Y)]), "pairs or dicts"),
+        ([X, Y], "Cannot load this list"),
+        (((X, Y), (X, Y)), "test="),
+        ([(X, np.eye(4)), (X, Y)], "of one kind"),
     ],
 )
 def test_bad_arrays(source, message):

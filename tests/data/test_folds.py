@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from tffdp.data import load
-from tffdp.errors import UsageError
+from tffdp import UsageError, load
 
 
 @pytest.mark.parametrize(("clients", "unit"), [(50, "client"), (7, "client"), (50, "example")])
@@ -32,12 +31,12 @@ def test_few_clients_each_give_an_even_share_of_rows(xy):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"folds": 3}, "both folds and fold"),
-        ({"fold": 0}, "both folds and fold"),
+        ({"folds": 3}, "Cross-validation takes"),
+        ({"fold": 0}, "Cross-validation takes"),
         ({"folds": 3, "fold": 0, "val_fraction": 0.1}, "no val_fraction"),
         ({"folds": 1, "fold": 0}, "at least 2"),
-        ({"folds": 3, "fold": 3}, "from 0 to 2"),
-        ({"folds": 51, "fold": 0}, "50 clients cannot make 51 folds"),
+        ({"folds": 3, "fold": 3}, "a fold under it"),
+        ({"folds": 51, "fold": 0}, "from 1 to 50, not 51"),
     ],
 )
 def test_bad_folds_are_refused(xy, options, message):

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tffdp.data import load
-from tffdp.errors import UsageError
+from tffdp import UsageError, load
 
 WHOLE = {"val_fraction": 0, "test_fraction": 0}
 
@@ -24,7 +23,7 @@ def test_folders_by_client_and_class(folder):
     (folder / "anna/.DS_Store").touch()
     (folder / "bo/dog/3.heic").touch()
     (folder / "cy").mkdir()
-    with pytest.warns(UserWarning, match="not images: 'bo/dog/3.heic', 'cy' in photos"):
+    with pytest.warns(UserWarning, match="not images: 'bo/dog/3.heic', 'cy'"):
         data = load(folder, **WHOLE)
     assert (data.train.ids, data.classes, data.shape) == (("anna", "bo"), ("cat", "dog"), (2, 3))
     x, y = data.train[0]
@@ -47,9 +46,10 @@ def test_colour_is_kept_and_what_is_transparent_is_white(folder):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("bo/dog/3.png", {"size": (4, 4)}, "3.png has 4 x 4 pixels, but .* has 3 x 2"),
+        ("bo/dog/3.png", {"size": (4, 4)}, r"3.png has \(4, 4\) pixels, but .* has \(3, 2\)"),
         ("bo/dog/3.png", {"mode": "I;16"}, "over 8 bits"),
         ("bo/3.png", {}, "CLIENT/CLASS/image"),
+        ("bo/Cat/1.png", {}, "'Cat' and 'cat' look alike"),
         ("test/dog/1.png", {}, "test=test"),
     ],
 )
@@ -61,5 +61,5 @@ def test_what_cannot_be_read_as_it_is_meant(folder, name, options, message):
 
 def test_a_damaged_image_is_named(folder):
     (folder / "bo/dog/1.PNG").write_bytes(b"<html>")
-    with pytest.raises(UsageError, match=r"1\.PNG is damaged"):
+    with pytest.raises(UsageError, match=r"1\.PNG.* damaged"):
         load(folder)

@@ -6,17 +6,15 @@ import numpy as np
 import pytest
 from sklearn.decomposition import PCA
 
-from tffdp.data import load
-from tffdp.errors import UsageError
+from tffdp import UsageError, load
 
 
-def test_loading_imports_nothing_heavy(tmp_path, write_database):
+def test_loading_arrays_imports_nothing_heavy():
     code = (
-        "import sys; from tffdp.data import load; load(sys.argv[1]);"
+        "import sys, tffdp; tffdp.load(([1, 2, 3], [0, 1, 1]));"
         "print({'tensorflow', 'sklearn', 'matplotlib', 'requests', 'pandas'} & sys.modules.keys())"
     )
-    command = [sys.executable, "-c", code, write_database(tmp_path / "a.sqlite")]
-    assert subprocess.check_output(command, text=True).strip() == "set()"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
 def test_validation_holds_out_whole_clients(xy):
@@ -49,7 +47,7 @@ def test_some_natural_clients_or_a_new_deal(xy):
     dealt = load(source, clients=5, partition="iid", val_fraction=0, test_fraction=0)
     assert (some.train.sizes.tolist(), dealt.train.sizes.tolist()) == ([10] * 5, [40] * 5)
     assert load(source, clients=5, split_seed=1).train.ids != some.train.ids
-    with pytest.raises(UsageError, match="has 20 clients, not 21"):
+    with pytest.raises(UsageError, match="from 1 to 20, not 21"):
         load(source, clients=21)
 
 
@@ -114,7 +112,7 @@ def test_pooled(xy):
 def test_display(xy):
     data = load((xy[0], np.where(xy[1], "<b>", "a")), clients=4)
     assert "training: 4 clients, 144 examples" in repr(data)
-    assert "&lt;b&gt;" in data._repr_html_()
+    assert "classification: '<b>', 'a'" in repr(data)
 
 
 def test_preprocessing_is_fitted_to_the_training_rows():
@@ -135,23 +133,23 @@ def test_preprocessing_is_fitted_to_the_training_rows():
     ("source", "options", "message"),
     [
         ("mnsit", {}, "Did you mean 'mnist'"),
-        ("missing.csv", {}, "no file or folder"),
-        (__file__, {}, "Cannot tell how to read"),
+        ("missing.csv", {}, "No such file"),
+        (__file__, {}, r"is not a folder of.*\.npz"),
         (None, {}, "Cannot load this NoneType"),
         ("synthetic", {}, "synthetic:ALPHA,BETA"),
-        ("synthetic:-1,1", {}, "ALPHA must be"),
-        ("emnist", {"only_digits": False}, "only_digits does not apply to emnist"),
-        ("emnist", {"label_column": "y"}, "label_column does not apply"),
-        ("emnist", {"clients": 0}, "clients must be"),
-        ("emnist", {"val_fraction": 1}, "val_fraction must be"),
-        ("emnist", {"test_fraction": float("nan")}, "test_fraction must be"),
-        ("emnist", {"split_seed": -1}, "split_seed must be"),
-        ("emnist", {"unit": "family"}, "Unknown unit"),
-        ("emnist", {"unit": "person"}, "Name it with person_column"),
-        ("emnist", {"standardize": "no"}, "True or False"),
+        ("synthetic:-1,1", {}, "0 or more"),
+        ("digits", {"only_digits": False}, "only_digits does not apply to digits"),
+        ("digits", {"label_column": "y"}, "label_column does not apply"),
+        ("digits", {"clients": 0}, "clients must be"),
+        ("digits", {"val_fraction": 1}, "val_fraction must be"),
+        ("digits", {"test_fraction": float("nan")}, "test_fraction must be"),
+        ("digits", {"split_seed": -1}, "split_seed must be"),
+        ("digits", {"unit": "family"}, "Unknown unit"),
+        ("digits", {"unit": "person"}, "person_column"),
+        ("digits", {"standardize": "no"}, "True or False"),
         ("digits", {"clients": 10**12}, "Ask for fewer clients"),
-        ("emnist", {"examples_per_client": 0}, "examples_per_client must be"),
-        ("digits", {"examples_per_client": 10**9}, "50,000,000 at most"),
+        ("digits", {"examples_per_client": 0}, "examples_per_client must be"),
+        ("digits", {"examples_per_client": 10**9}, "to 50,000,000"),
         ("digits", {"examples_per_client": 400, "unit": "example"}, "void an example-level"),
         ("digits", {"examples_per_client": 3, "partition": "shards:2"}, "exactly 3"),
         ("digits", {"examples_per_client": 3, "partition": "dirichlet:1"}, "exactly 3"),
@@ -161,6 +159,12 @@ def test_preprocessing_is_fitted_to_the_training_rows():
 def test_bad_options(source, options, message):
     with pytest.raises(UsageError, match=message):
         load(source, **options)
+
+
+def test_a_hugging_face_data_set_is_told_the_way():
+    dataset = type("Dataset", (), {"__module__": "datasets.arrow_dataset"})()
+    with pytest.raises(UsageError, match="to_pandas"):
+        load(dataset, client_column="user")
 
 
 def test_an_unknown_keyword_gets_a_suggestion():

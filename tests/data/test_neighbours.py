@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tffdp.data import load
+from tffdp import UsageError, load
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -120,9 +120,8 @@ def test_tiny_clients_give_about_the_fractions_asked_for():
     assert len(data.validation.rows) / 3600 == pytest.approx(0.1, abs=0.015)
 
 
-def test_a_few_clients_of_one_row_all_train_with_a_warning(xy):
-    with pytest.warns(UserWarning, match="none is held out for validation or testing"):
-        assert len(load((xy[0][:9], xy[1][:9], np.arange(9))).train) == 9
+def test_a_few_clients_of_one_row_all_train(xy):
+    assert len(load((xy[0][:9], xy[1][:9], np.arange(9))).train) == 9
 
 
 def test_ids_from_rows_are_sorted_and_a_dict_keeps_its_order():
@@ -131,15 +130,14 @@ def test_ids_from_rows_are_sorted_and_a_dict_keeps_its_order():
     assert load(dict.fromkeys(ids, pair)).train.ids == tuple(ids)
 
 
-def test_a_client_keeps_its_last_good_row_and_one_with_none_is_named():
+def test_a_client_keeps_its_last_good_row_and_one_with_none_is_a_condition():
     table = random_rows(np.random.default_rng(0), np.repeat(range(30), 4), np.arange(120))
     table.loc[table.key % 4 > 0, "dose"] = np.nan
     options = {"client_column": "client", "schema": SCHEMA, "bad_rows": "drop"}
     data = load(table, **options)
     assert (data.train.sizes.tolist(), data.conditions) == ([1] * 30, ())
     table.loc[28, "dose"] = np.nan
-    with pytest.warns(UserWarning, match="all their rows are bad: '7'"):
-        assert load(table, **options).conditions == ("which clients have a row with no bad cell",)
+    assert load(table, **options).conditions == ("which clients have a row with no bad cell",)
 
 
 def test_partitioning_owned_rows_anew_is_a_condition_at_client_level():
@@ -149,6 +147,6 @@ def test_partitioning_owned_rows_anew_is_a_condition_at_client_level():
 
 
 @pytest.mark.parametrize("other", ["Anna@x.org", "anna @x.org"])
-def test_ids_that_differ_in_case_or_spacing_are_named(xy, other):
-    with pytest.warns(UserWarning, match=f"'anna@x.org' and '{other}'"):
+def test_ids_that_differ_in_case_or_spacing_are_refused(xy, other):
+    with pytest.raises(UsageError, match=f"{other}.*exact_ids"):
         load((*xy, ["anna@x.org", "bo@x.org", other, "cy@x.org"] * 50))

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tffdp.data import load, partitions
-from tffdp.errors import UsageError
+from tffdp import UsageError
 
 ANY_PARTITION = st.one_of(
     st.just("iid"),

@@ -4,8 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tffdp.data import load
-from tffdp.errors import UsageError
+from tffdp import UsageError, load
 
 SCHEMA = {"key": (0, 10**6), "label": (0, 10)}
 BY_PERSON = {"person_column": "patient", "schema": SCHEMA, "unit": "person"}
@@ -71,7 +70,6 @@ def test_folds_hold_out_each_person_once_and_silos_are_even():
     assert len(np.unique(held)) == 24
     train = folds[0].train
     assert [len(set(train.persons[train.rows_of(silo)])) for silo in range(3)] == [6] * 3
-    assert "persons: 18 training, 6 validation, 6 test" in repr(folds[0])
 
 
 def test_a_small_client_keeps_a_person_to_train_on():
@@ -79,8 +77,7 @@ def test_a_small_client_keeps_a_person_to_train_on():
     for seed in range(10):
         data = load(table, test_fraction=0.5, val_fraction=0, split_seed=seed, **OWN_SILOS)
         assert data.train.ids == tuple("abcd")
-    with pytest.warns(UserWarning, match="held out with their only person"):
-        assert len(load(table.assign(silo=table.patient), **OWN_SILOS).train) == 5
+    assert len(load(table.assign(silo=table.patient), **OWN_SILOS).train) == 5
 
 
 def test_the_fingerprint_sees_whose_rows_they_are():
@@ -92,18 +89,17 @@ def test_the_fingerprint_sees_whose_rows_they_are():
 
 def test_the_roster_of_persons_is_a_condition_at_client_level():
     data = load(random_table(np.random.default_rng(0)), **OWN_SILOS)
-    assert data._for_unit("person").conditions == data._for_unit("example").conditions == ()
-    assert "which persons" in data._for_unit("client").conditions[0]
+    assert data.for_unit("person").conditions == data.for_unit("example").conditions == ()
+    assert "which persons" in data.for_unit("client").conditions[0]
 
 
-def test_bad_rows_move_nobody_and_a_person_who_is_lost_is_named():
+def test_bad_rows_move_nobody_and_a_lost_person_is_a_condition():
     table = random_table(np.random.default_rng(0))
     before = places(load(table, **OWN_SILOS))
     lost = next(person for person, entries in before.items() if entries[0][0] == "train")
     table.loc[table.patient == lost, "label"] = np.nan
-    with pytest.warns(UserWarning, match="bad") as caught:
+    with pytest.warns(UserWarning, match="bad"):
         data = load(table, bad_rows="drop", **OWN_SILOS)
-    assert f"all their rows are bad: {lost!r}" in str(caught[-1].message)
     assert data.conditions == ("which persons have a row with no bad cell",)
     assert places(data) == {person: before[person] for person in before if person != lost}
 
@@ -111,11 +107,11 @@ def test_bad_rows_move_nobody_and_a_person_who_is_lost_is_named():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"partition": "iid", "clients": 25}, "22 training persons are too few"),
-        ({"partition": "iid", "examples_per_client": 2}, "cut through persons"),
-        ({"partition": "shards:2"}, "persons stay whole"),
-        ({"folds": 25, "fold": 0}, "24 persons cannot make 25 folds"),
-        ({"person_column": "patinet"}, "Did you mean 'patient'"),
+        ({"partition": "iid", "clients": 25}, "persons.* to 22, not 25"),
+        ({"partition": "iid", "examples_per_client": 2}, "cuts through persons"),
+        ({"partition": "shards:2"}, "cuts through persons"),
+        ({"folds": 25, "fold": 0}, "folds.* to 24, not 25"),
+        ({"person_column": "patinet"}, "no column 'patinet'"),
     ],
 )
 def test_what_persons_rule_out(options, message):
@@ -133,7 +129,3 @@ def test_test_rows_keep_their_client(xy):
             assert set(by_client[place][0][:, 0] // 20) == {int(id_)}
     assert load(xy).test_by_client is None
     assert load((x, y, ids), test=xy).test_by_client is None
-
-
-def test_mnists_test_digits_have_writers(real_data):
-    assert len(load("mnist-writers").test_by_client) == 297

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
-from tffdp.data import load
-from tffdp.errors import UsageError
+from tffdp import UsageError, load
 
 
 @pytest.mark.parametrize("shape", [(5, 5), (5, 5, 1), (5, 5, 3)])
@@ -24,5 +23,5 @@ def test_plots_draw_on_the_given_axes(kind, shape):
 def test_who_holds_what():
     data = load({"a": ([1, 2], [0, 0]), "b": ([3, 4], [0, 1])}, val_fraction=0, test_fraction=0)
     assert data.plot("labels").axes[0].images[0].get_array().tolist() == [[1, 0.5], [0, 0.5]]
-    with pytest.raises(UsageError, match="holds no images"):
+    with pytest.raises(UsageError, match="Choose from: sizes, labels"):
         data.plot("examples")

@@ -5,8 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tffdp import load, train
-from tffdp.errors import UsageError
+from tffdp import UsageError, load, train
 
 SCHEMA = {"age": (20, 80), "ward": ["south", "north", "NA"], "stage": [2, 1], "label": [1, 0]}
 WHOLE = {"client_column": "site", "val_fraction": 0, "test_fraction": 0}
@@ -32,15 +31,15 @@ def test_a_whole_schema_takes_nothing_from_the_data(frame):
     x, y = data.train[1]
     assert (x.tolist(), y.tolist()) == ([[50, 0, 0, 1, 0, 1], [80, 0, 1, 0, 0, 1]], [1, 0])
     other = load(frame.assign(age=21, ward="south", label=1), schema=SCHEMA, **WHOLE)
-    assert other.preprocessing.to_bytes() == data.preprocessing.to_bytes()
+    np.testing.assert_equal(other.preprocessing, data.preprocessing)
     assert (other.columns, other.classes) == (data.columns, data.classes)
     assert data.preprocessing.mean[0] == 50
 
 
 @pytest.mark.parametrize("standardize", [True, False])
 def test_values_outside_the_bounds_are_clamped(frame, standardize):
-    frame["age"] = [-1e300, 30, 81, 1e300]
-    with pytest.warns(UserWarning, match="'age' outside the schema's bounds, 20 to 80.* 3 of 4"):
+    frame["age"] = [-1e30, 30, 81, 1e30]
+    with pytest.warns(UserWarning, match="'age' outside its bounds: 3"):
         data = load(frame, schema=SCHEMA, standardize=standardize, **WHOLE)
     assert data.train.features[:, 0].tolist() == [20, 30, 80, 80]
     assert (data.preprocessing is not None) == standardize
@@ -48,7 +47,7 @@ def test_values_outside_the_bounds_are_clamped(frame, standardize):
 
 def test_bad_cells_are_filled_from_the_schema(frame):
     frame.loc[1, ["age", "ward"]] = np.nan, "east"
-    with pytest.raises(UsageError, match="row 1, column 'ward': 'east' is not among"):
+    with pytest.raises(UsageError, match=r"row 1, column 'ward'.*'east'"):
         load(frame.fillna(30), schema=SCHEMA, **WHOLE)
     with pytest.warns(UserWarning, match="0 dropped, 1 filled"):
         data = load(frame, schema=SCHEMA, bad_rows="fill", **WHOLE)
@@ -90,7 +89,7 @@ def test_other_rows_do_not_decide_how_a_cell_is_read(tmp_path):
 
     assert doses("0,5", "1.5", "2.5").tolist() == [0.5, 1.5, 2.5]
     assert doses("1,250", "0,5").tolist() == [1.25, 0.5]
-    with pytest.raises(UsageError, match=r"row 2.*'1,250' has a thousands separator"):
+    with pytest.raises(UsageError, match=r"line 2.*'1,250'.*decimal mark"):
         doses("1,250", "0.5")
     with pytest.warns(UserWarning, match="2 filled"):
         assert doses("1", "high", "low").tolist() == [1, 2500, 2500]
@@ -106,7 +105,7 @@ def test_the_classes_of_arrays_and_leaf(tmp_path):
     (tmp_path / "data.json").write_text(json.dumps({"user_data": users}))
     data = load(tmp_path, schema={"label": [8, 3]}, **options)
     assert (data.train[0][1].tolist(), data.conditions) == ([1, 0, 0], ())
-    with pytest.raises(UsageError, match="row 1: the label 'c' is not among"):
+    with pytest.raises(UsageError, match="label c is not among"):
         load((x, ["a", "c", "b"]), schema={"label": ["a", "b"]})
     with pytest.raises(UsageError, match="no named columns"):
         load((x, [0, 1, 1]), schema={"age": (0, 1)})
@@ -134,26 +133,26 @@ def test_a_partition_by_label_is_a_condition():
         ({}, "at least one column"),
         (5, "schema must be"),
         ("missing.toml", "Cannot read missing.toml"),
-        (__file__, "is not valid TOML"),
-        (os.devnull, "declares no column"),
-        ({"aeg": (0, 1)}, "'aeg', which the schema declares. Did you mean 'age'"),
-        ({"age": (80, 20)}, "The low one comes first"),
+        (__file__, "TOML"),
+        (os.devnull, "at least one column"),
+        ({"aeg": (0, 1)}, "no column 'aeg'"),
+        ({"age": (80, 20)}, "cannot declare 'age'"),
         ({"age": (0, np.inf)}, "within ±1e18"),
         ({"age": (np.nan, 1)}, "within ±1e18"),
         ({"age": (1, 2, 3)}, "cannot declare 'age'"),
         ({"age": {"min": 1, "max": 2}}, "cannot declare 'age'"),
-        ({"age": [20, 80]}, "bounds are written as a tuple"),
-        ({"age": (0, 99), "AGE": (0, 99)}, "twice"),
-        ({"ward": ("north", "south")}, "categories as a list"),
-        ({"ward": (0, 1)}, "'north' is not a number"),
-        ({"ward": []}, "lists nothing"),
-        ({"ward": ["north", None]}, "lists None"),
-        ({"stage": [1, 2, 1.0]}, "'1' for 'stage' 2 times"),
-        ({"stage": list(range(1001))}, "the limit is 1,000"),
-        ({"label": (0, 1)}, "List its classes"),
-        ({"label": [0]}, "2 to 10,000 classes"),
-        ({"label": [0, 2]}, "row 3, column 'label': '1' is not among"),
-        ({"site": ["a", "b"]}, "Leave 'site' out"),
+        ({"age": range(10**9)}, "1 to 100,000 different values"),
+        ({"age": [20, 80]}, "column 'age'.*'35.5', '50.0'"),
+        ({"age": (0, 99), "AGE": (0, 99)}, "no column 'AGE'"),
+        ({"ward": ("north", "south")}, "or a list"),
+        ({"ward": (0, 1)}, "not numbers.*\n.*'north'"),
+        ({"ward": []}, "cannot declare 'ward'"),
+        ({"ward": ["north", None]}, "cannot declare 'ward'"),
+        ({"stage": [1, 2, 1.0]}, "different values"),
+        ({"stage": list(range(1001))}, "too many categories"),
+        ({"label": (0, 1)}, "list the classes"),
+        ({"label": [0, 2]}, "row 3, column 'label'.*'1'"),
+        ({"site": ["a", "b"]}, "two roles"),
     ],
 )
 def test_mistakes_in_a_schema(frame, schema, message):

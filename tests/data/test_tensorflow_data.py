@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import tffdp
-from tffdp.errors import UsageError
+from tffdp import UsageError
 
 needs_tff = pytest.mark.skipif(
     not importlib.util.find_spec("tensorflow_federated"), reason="needs TFF"
@@ -37,11 +37,36 @@ def test_a_dict_of_datasets_and_one_for_testing(xy):
     assert tffdp.load(dataset).fingerprint == tffdp.load(xy).fingerprint
 
 
+def test_the_keys_of_a_dict_are_named(xy):
+    dataset = slices({"pixels": xy[0], "digit": xy[1], "extra": xy[1]})
+    data = tffdp.load(dataset, label_column="digit", drop_columns="extra")
+    assert data.fingerprint == tffdp.load(xy).fingerprint
+    with pytest.raises(UsageError, match="label_column"):
+        tffdp.load(dataset)
+    with pytest.raises(UsageError, match="bad_rows does not apply"):
+        tffdp.load(dataset, bad_rows="drop")
+
+
+def test_copies_of_rows_are_refused(xy):
+    dataset = slices(xy)
+    for source in ([dataset, dataset.repeat(3).shuffle(99).batch(7)], dataset.take(4).repeat(2)):
+        with pytest.raises(UsageError, match=r"repeat\(\).*local_epochs"):
+            tffdp.load(source)
+    assert len(tffdp.load(dataset.concatenate(dataset.take(9))).train.labels) == 209
+
+
+@needs_tff
+def test_tffs_own_client_data():
+    data = tffdp.load(tffdp.tff.simulation.datasets.emnist.get_synthetic(), **WHOLE)
+    assert (data.train.ids, data.shape) == (("synthetic1", "synthetic2"), (28, 28))
+    assert data.train[1][1].tolist() == list(range(10))
+
+
 def test_unusable_datasets(xy):
     with pytest.raises(UsageError, match="never ends"):
         tffdp.load([slices(xy).repeat()])
-    with pytest.raises(UsageError, match=r"Client 1 is not a tf\.data\.Dataset"):
-        tffdp.load([slices(xy), xy])
+    with pytest.raises(UsageError, match="pairs or dicts"):
+        tffdp.load([slices((*xy, xy[1]))])
     with pytest.raises(UsageError, match="may be batches"):
         tffdp.load([slices((np.ones((3, 3, 3)), np.eye(3)))])
 

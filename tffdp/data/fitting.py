@@ -25,12 +25,12 @@ def typed(column: Column, series: Any, tables: np.ndarray) -> tuple[np.ndarray, 
         return cells, column.places(cells) < 0 if column.categories else column.gaps(cells)
     bad = np.isnan(numbers := column.numbers(cells))
     if cells.dtype == object and not column.bounds:
-        # Over half the filled cells must be words: one typo must not make numbers categories.
-        texts = cells[bad][~column.gaps(cells[bad])]
-        looks = [_LOOKS_NUMERIC.fullmatch(t) for t in texts if t.lower() not in _GAPS_AMONG_NUMBERS]
-        if 2 * looks.count(None) > len(looks) + np.sum(~bad):
-            if np.any((np.bincount(tables, bad) == 0) & (np.bincount(tables) > 1)):
-                raise UsageError(f"{column.name!r} has numbers in one table and words in another.")
+        rows = np.flatnonzero(bad)[~column.gaps(cells[bad])]
+        filled = [row for row in rows if cells[row].lower() not in _GAPS_AMONG_NUMBERS]
+        words = tables[[row for row in filled if not _LOOKS_NUMERIC.fullmatch(cells[row])]]
+        if len(np.setdiff1d(words, tables[~bad])) and len(np.setdiff1d(tables[~bad], words)):
+            raise UsageError(f"{column.name!r} has numbers in one table and words in another.")
+        if 2 * len(words) > len(filled) + np.sum(~bad):  # one typo must not make categories
             return cells, column.gaps(cells)
     least = numbers[~bad].min(initial=0)
     is_apart = numbers[numbers > least].min(initial=0) > least / 9

@@ -13,8 +13,8 @@ from tffdp.errors import UsageError, listing
 def encode(inputs: Any, description: dict[str, Any]) -> np.ndarray:
     """What `Clients.take` would give for these inputs. See `FederatedData.describe`."""
     columns = {fields["name"]: schema.Column(**fields) for fields in description["columns"]}
-    if columns and isinstance(inputs, pd.Series | dict):  # one row
-        inputs = pd.DataFrame([inputs])
+    if columns and isinstance(inputs, pd.Series | dict):  # one row, or a list for each column
+        inputs = pd.DataFrame({name: pd.Series(cells) for name, cells in inputs.items()})
     if columns and isinstance(inputs, pd.DataFrame):
         return _of_table(inputs, columns)
     x = arrays.dense("The inputs", inputs)

@@ -33,7 +33,7 @@ def test_folders_by_client_and_class(folder):
 def test_folders_by_class_and_a_test_folder(folder):
     data = load(folder / "anna", test=folder / "bo", clients=1, val_fraction=0)
     assert (len(data.train.rows), data.test[0][1].tolist()) == (2, [1, 1])
-    with pytest.raises(UsageError, match="give a number of clients"):
+    with pytest.raises(UsageError, match="a number of clients"):
         load(folder / "anna")
 
 

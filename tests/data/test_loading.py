@@ -78,7 +78,7 @@ def test_too_few_examples_are_repeated_and_validation_keeps_its_own(clients, hol
 
 
 def test_examples_per_client_needs_a_deal(xy):
-    with pytest.raises(UsageError, match="give a partition"):
+    with pytest.raises(UsageError, match="needs a partition"):
         load((*xy, np.arange(200) // 10), examples_per_client=5)
 
 

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tffdp.data import load, partitions
 from tffdp import UsageError
+from tffdp.data import load, partitions
 
 ANY_PARTITION = st.one_of(
     st.just("iid"),

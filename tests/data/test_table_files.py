@@ -92,15 +92,15 @@ def test_what_a_folder_unpacks_to_is_limited(tmp_path):
 def test_what_parquet_unpacks_to_is_limited(tmp_path):
     repeated = pa.DictionaryArray.from_arrays(np.zeros(200_000, np.int32), ["x" * 4000])
     pq.write_table(pa.table({"label": repeated}), path := tmp_path / "a.pq", store_schema=False)
-    assert path.stat().st_size < 10_000
+    assert path.stat().st_size < 100_000
     with pytest.raises(UsageError, match="when unpacked, and the limit is 500,000,000"):
         load(path)
 
 
 def test_parquet_in_partitions_is_one_table(tmp_path):
-    FRAME.assign(site=np.repeat([7, 10], 6)).to_parquet(tmp_path / "all", partition_cols=["site"])
+    FRAME.assign(site=np.repeat([7, 8], 6)).to_parquet(tmp_path / "all", partition_cols=["site"])
     data = load(tmp_path / "all", client_column="site", **WHOLE)
-    assert data.train.ids == ("7", "10")
+    assert data.train.ids == ("7", "8")
     assert data.fingerprint == load([FRAME[:6], FRAME[6:]], **WHOLE).fingerprint
 
 

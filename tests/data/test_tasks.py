@@ -56,7 +56,7 @@ def test_whole_measurements_need_the_task(as_table):
     diabetes = load_diabetes(as_frame=True)
     source = diabetes.frame.rename(columns={"target": "label"})
     source = source if as_table else (diabetes.data, diabetes.target)
-    with pytest.raises(UsageError, match='214 different numbers.*task="regression"'):
+    with pytest.raises(UsageError, match=r'214 different numbers.*task="regression"'):
         load(source, clients=5)
     assert load(source, clients=5, task="regression").train.labels.max() == 346
     assert len(load(source, clients=5, task="classification").classes) == (214 if as_table else 347)
@@ -111,7 +111,7 @@ def test_rows_of_tokens():
         ((X, X), {"task": "regression"}, "one label a row"),
         ((X, ["a", "b"] * 20), {"task": "regression"}, "needs numbers"),
         (TABLE.assign(label="low"), {"task": "regression"}, "needs numbers"),
-        (TABLE, {"task": "next-token"}, "not next-token"),
+        (TABLE.assign(label=[0, 1] * 20), {"task": "next-token", "clients": 2}, "not next-token"),
         ("digits", {"task": "regression"}, "The task of digits is classification"),
         (TOKENS, {}, 'task="next-token"'),
         (TOKENS, {"task": "next-token", "partition": "shards:2"}, "Use iid"),

@@ -13,10 +13,6 @@ from tffdp import paths
 from tffdp.privacy.statement import conditional_paragraph
 from tffdp.runs.record import Record, experiment_digest
 
-# What a run ran with, if its record does not say.
-_UNRECORDED = {"mechanism": "independent", "trust": "central", "client_dropout": 0.0}
-_UNRECORDED |= {"task": "classification", "device": "cpu", "command": "tffdp train --like RUN"}
-_UNRECORDED |= {"redone_rounds_differ": False}
 _LOCAL_WORK = ("batch_size", "local_epochs", "local_steps")
 _SETTINGS = (
     *("recipe", "model", "engine", "algorithm", "seed", "client_lr", "client_momentum"),
@@ -25,6 +21,10 @@ _SETTINGS = (
     *("max_epsilon", "diagnostics", "log_test", "transform_update", "server_step", "react"),
     *("loss", "metrics", "class_weight", "client_dropout", *_LOCAL_WORK),
 )
+# What a run ran with, if its record does not say.
+_UNRECORDED: Record = dict.fromkeys([*_SETTINGS, "classes"]) | {"redone_rounds_differ": False}
+_UNRECORDED |= {"mechanism": "independent", "trust": "central", "client_dropout": 0.0}
+_UNRECORDED |= {"task": "classification", "device": "cpu", "command": "tffdp train --like RUN"}
 _IDENTITY = (*_SETTINGS, "data", "data_options", "data_fingerprint", "plan")
 _CODE_DIGEST = re.compile(r"(-not-comparable)?-[0-9a-f]{12,}\b")  # it followed the code's name
 _NAMED_DATA = re.compile(
@@ -44,7 +44,7 @@ _OLD_RESULTS = {
 
 
 def record_from_format_1(stored: Record) -> Record:
-    record = dict.fromkeys([*_SETTINGS, "classes"]) | _UNRECORDED | stored | {"format": 2}
+    record = _UNRECORDED | stored | {"format": 2}
     if "conditions" not in stored:
         record["conditions"] = [] if record["epsilon"] is None else _conditions(record)
         if record["conditions"]:  # its statement.md does not say so

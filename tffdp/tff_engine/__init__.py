@@ -22,11 +22,8 @@ _IS_PYTHON = "it is Python code, and TFF's worker runs only TensorFlow graphs"
 _IS_RAW = "they read each raw update, and only the aggregate leaves TFF's worker"
 
 
-def check_supported(plan: Plan, settings: RoundSettings, task: str, device: str) -> None:
-    """Refuses, by name and with the reason, whatever the engine is not known to honour.
-
-    Any task will do, since both engines trace the same loss.
-    """
+def check_supported(plan: Plan, settings: RoundSettings, device: str) -> None:
+    """Refuses, by name and with the reason, whatever the engine is not known to honour."""
     check_plan(plan)
     if not plan.noise_type.is_at_server and plan.clients > _MOST_CLIENT_NUMBER:
         _refuse(f"trust {plan.trust}", "with so many clients, some would share their noise")

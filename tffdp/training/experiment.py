@@ -88,9 +88,9 @@ class Experiment:
         own_code = sorted(name for name, value in values.items() if _is_code(value))
         return {
             "data": data.name,
-            **_as_json({**values, **settings.rate_schedules}),
+            **as_json({**values, **settings.rate_schedules}),
             "own_code": own_code,
-            "data_options": _as_json(data.options),
+            "data_options": as_json(data.options),
             "data_fingerprint": data.fingerprint,
             # The fingerprint leaves out the clients' ids, which only a user's code can act on.
             "roster": digest(data.train.ids) if own_code else None,
@@ -108,7 +108,7 @@ class Experiment:
         values |= dict.fromkeys(values["own_code"]) | {"plan": True}
         names = {"recipe", *self.settings.given, *["plan"] * self.was_given_plan}
         implied = {"device", "callback", *["unit"] * (self.plan.unit == "client")}
-        return _as_json({name: values[name] for name in sorted(names - implied)})
+        return as_json({name: values[name] for name in sorted(names - implied)})
 
     def as_stored(self, run: Run) -> Self:
         """If the run was made by this very call, it keeps what the recipe then chose for it."""
@@ -116,7 +116,7 @@ class Experiment:
         same = (self.given, self.identity["data_fingerprint"])
         if (record["given"], record["data_fingerprint"]) != same:
             return self
-        chosen = {name: record.get(name) for name in _TRAINING if name not in self.given}
+        chosen: Record = {name: record.get(name) for name in _TRAINING if name not in self.given}
         settings = dataclasses.replace(self.settings, **chosen)
         stored = dataclasses.replace(self, plan=Plan(**record["plan"]), settings=settings)
         has_other_plan = self.was_given_plan and stored.plan != self.plan
@@ -152,7 +152,7 @@ class Experiment:
                     "with under 50 clients validation holds out rows of each. Use stop_after."
                 )
         if settings.engine == "tff":
-            tff_engine.check_supported(plan, settings, data.task, settings.device)
+            tff_engine.check_supported(plan, settings, settings.device)
 
 
 def named(keywords: Mapping[str, object]) -> dict[str, Any]:
@@ -197,6 +197,6 @@ def _is_code(value: object) -> bool:
     return not isinstance(value, str | int | float | tuple | dict | None)
 
 
-def _as_json(values: Mapping[str, object]) -> Record:
+def as_json(values: Mapping[str, object]) -> Record:
     text = json.dumps(values, default=lambda code: getattr(code, "__name__", type(code).__name__))
     return json.loads(text)

@@ -63,7 +63,7 @@ class Loop:
         if start.state.weights.shape != job.network.initial_weights.shape:
             raise UsageError(f"The checkpoint in {path} is another model's. {AFRESH}")
         record = reporting.first_record(self.experiment, job.network.device, resumed)
-        budget = RenyiFilter(job.plan, last_round) if self.settings.react else None
+        budget = RenyiFilter(job.plan, last_round) if (rule := self.settings.react) else None
         statement = functools.partial(reporting.statement_of, self.experiment, budget)
         name, reason = f"{path.name} on the {job.network.device.upper()}", None
         bar = tqdm(desc=name, total=last_round, initial=start.state.round, disable=not progress)
@@ -74,7 +74,7 @@ class Loop:
                 raise UsageError(f"Another process has just written {path}. Try again.")
             if not resumed:
                 folder.clear(path)
-            self.reaction = budget and Reaction(self.settings.react, budget, path)
+            self.reaction = Reaction(rule, budget, path) if rule and budget else None
             self.writer, self.state = RunWriter(path, start, record, statement), start.state
             self.model.stop_training = False
             while not reason and self.state.round < last_round:
@@ -94,8 +94,8 @@ class Loop:
     def _show(self, bar: tqdm, row: Row) -> None:
         if "val_loss" in row:
             label = "conditional ε" if self.job.data.conditions and row["sigma"] else "ε"
-            scores = {name: row[name] for name in ("val_acc", "val_rmse") if name in row}
-            bar.set_postfix({label: format_epsilon(row["epsilon"], 3), **scores}, refresh=False)
+            scores = {name: f"{row[name]:#.3g}" for name in ("val_acc", "val_rmse") if name in row}
+            bar.set_postfix({label: format_epsilon(row["epsilon"], 3)} | scores, refresh=False)
         bar.update(bool(row))
 
     def _round(self) -> Row:
@@ -155,7 +155,7 @@ class Loop:
         if is_validated and settings.log_test:
             row |= self._scores("test")
         if settings.diagnostics:
-            figures = _of_raw_updates(job, metrics) | {"seconds": seconds}
+            figures = {"cohort": metrics.cohort, "seconds": seconds} | _of_raw_updates(job, metrics)
             if is_validated:
                 figures |= scoring.of_all_clients(job.network, self.state.model_weights, job.data)
             row |= {f"nonprivate_{name}": value for name, value in figures.items()}
@@ -186,8 +186,7 @@ class Loop:
 
 def _of_raw_updates(job: Job, metrics: Metrics) -> Row:
     weights, vectors_each_way = job.network.initial_weights, 1 + job.settings.traits.sends_unclipped
-    figures: Row = {"cohort": metrics.cohort}
-    figures["bytes"] = 2 * vectors_each_way * metrics.cohort * weights.nbytes
+    figures: Row = {"bytes": 2 * vectors_each_way * metrics.cohort * weights.nbytes}
     if norms := metrics.raw_norms:
         scale = figures["update_scale"] = float(np.mean(np.square(metrics.raw_total / len(norms))))
         figures["update_variance"] = max(np.mean(np.square(norms)) / weights.size - scale, 0)

@@ -14,14 +14,13 @@ from tffdp.privacy.plan import PrivacyOptions
 from tffdp.privacy.statement import statement
 from tffdp.runs.record import FORMAT, Record, experiment_digest
 from tffdp.runs.run import Run
-from tffdp.training.experiment import Experiment
+from tffdp.training.experiment import Experiment, as_json
 from tffdp.training.repeating import command_for
 
 
 def first_record(experiment: Experiment, device: str, earlier: Run | None) -> Record:
     """Any stop short of the last round may depend on the results, so all rounds are charged."""
-    epsilon, callback = experiment.plan.epsilon(experiment.last_round), experiment.settings.callback
-    fields = experiment.identity["plan"]
+    epsilon, fields = experiment.plan.epsilon(experiment.last_round), experiment.identity["plan"]
     libraries = ("tffdp", keras.backend.backend(), "keras", "numpy", "tensorflow_federated")
     versions = {name: sys.modules[name].__version__ for name in libraries if name in sys.modules}
     versions |= {"dp_accounting": importlib.metadata.version("dp-accounting")}
@@ -31,7 +30,7 @@ def first_record(experiment: Experiment, device: str, earlier: Run | None) -> Re
         **{name: fields[name] for name in ("clients", "cohort", "noise_multiplier")},
         "schedule": experiment.plan.schedule_name,
         **experiment.identity,
-        "callback": callback and getattr(callback, "__name__", type(callback).__name__),
+        **as_json({"callback": experiment.settings.callback}),
         # Equal names do not make equal code, so such runs are never averaged as one experiment.
         "experiment": None if experiment.has_own_code else experiment_digest(experiment.identity),
         "given": experiment.given,

@@ -96,7 +96,7 @@ def test_only_those_of_the_same_population_count_as_non_members(trained, wards):
     patients = tffdp.load(wards, person_column="site", clients=2, unit="person")
     assert [others_in(patients, unit) for unit in ("person", "example", "client")] == [17, 0, 0]
     few = tffdp.load("digits", clients=10)
-    with pytest.raises(tffdp.UsageError, match=r"held-out clients.* and 0"):
+    with pytest.raises(tffdp.UsageError, match="few clients were held out"):
         tffdp.attack(trained(few, rounds=1))
 
 

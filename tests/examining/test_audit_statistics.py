@@ -63,23 +63,22 @@ def audit_claiming(claimed, conditions):
     scores = np.random.default_rng(0).normal(2 * is_inserted, 1)
     plan = dataclasses.asdict(Plan(clients=600, cohort=60, noise_multiplier=1, rounds=5))
     record = {"plan": plan, "epsilon": None if claimed == math.inf else claimed, "conditions": []}
+    record |= {"unit": "client", "data": "mine", "rounds": 5, "engine": "fast", "delta": 1e-5}
     table = pd.DataFrame({"final": scores, "by_round": scores, "is_inserted": is_inserted})
-    return Audit("mine", Run(Path(), record), tuple(conditions), table)
+    return Audit(Run(Path(), record), tuple(conditions), table)
 
 
 def test_the_claim_is_rounded_up_and_conditional_and_the_bound_is_rounded_down(tmp_path):
     found = audit_claiming(9.00001, ["column means"])
     title = " ".join(found.plot().axes[0].get_title().split())
     saved = json.loads(found.save(tmp_path)[0].read_text("utf-8"))
-    assert "9.001" in repr(found) and "claimed 9.01" in title
+    assert "9.001" in repr(found) and "claimed ε = 9.01" in title
     assert (saved["claimed"], saved["conditions"]) == (9.00001, ["column means"])
-    for text in repr(found), found._repr_html_(), title, saved["note"]:
+    for text in repr(found), title, saved["note"]:
         assert "conditional" in text and "column means" in text
     bound = float(re.search(r"lower bound +ε = (.*)", repr(found))[1])
     assert 0 < bound <= found.lower_bound < bound + 0.001
 
 
-@pytest.mark.parametrize(("claimed", "conditions"), [(math.inf, ["column means"]), (3, [])])
-def test_other_claims_are_not_conditional(claimed, conditions):
-    found = audit_claiming(claimed, conditions)
-    assert found.conditions == () and "conditional" not in repr(found)
+def test_a_claim_with_no_conditions_is_not_called_conditional():
+    assert "conditional" not in repr(audit_claiming(3, []))

@@ -19,12 +19,12 @@ def test_scores_by_class_are_recalls_and_add_up_to_the_runs(on_digits, digits):
     assert np.average(table.loss, weights=table.examples) == pytest.approx(
         on_digits.test_loss, 1e-4
     )
-    with pytest.raises(tffdp.UsageError, match="by='class'"):
+    with pytest.raises(tffdp.UsageError, match="data set"):
         on_digits.evaluate("class")
     worst = table.sort_values("acc", kind="stable").iloc[0]
     ax = table.plot_spread().axes[0]
     assert ax.get_xticklabels()[0].get_text() == worst["class"]
-    assert f"worst tenth: mean {worst.acc:.3g}" in ax.get_legend_handles_labels()[1]
+    assert f"worst tenth: {worst.acc:.3g}" in ax.get_legend_handles_labels()[1]
 
 
 def test_scores_by_client(on_wards, wards):
@@ -33,7 +33,7 @@ def test_scores_by_client(on_wards, wards):
     assert table.acc.to_dict() == is_right.groupby(wards.site).mean()[table.index].to_dict()
     assert len(table) == 12 and table.acc.mean() == pytest.approx(on_wards.test_acc)
     ax = table[:5].plot_spread().axes[0]
-    assert len(ax.patches) == 5 and ax.get_title().endswith("(not private)")
+    assert len(ax.get_xticklabels()) == 5 and ax.get_title().endswith("(not private)")
     for without_spread in table[:0], table[["loss"]], on_wards.evaluate(wards):
         with pytest.raises(tffdp.UsageError, match="no spread"):
             without_spread.plot_spread()
@@ -57,7 +57,7 @@ def test_a_regression_is_in_the_labels_units(trained, wards):
     assert overall.rmse[0] == pytest.approx(run.record["test_rmse"], rel=1e-3)
     assert list(overall) == ["examples", "rmse", "mae"]
     bars = run.evaluate(table, by="client").plot_spread().axes[0].patches
-    assert bars[0].get_height() == scores.rmse.max()
+    assert bars[0].get_data().values[0] == scores.rmse.max()
     assert 0 < tffdp.attack(run, table).auc < 1
     with pytest.raises(tffdp.UsageError, match="no classes"):
         run.evaluate(table, by="class")

@@ -63,11 +63,11 @@ def test_a_linear_model_gets_weight_times_distance_beside_its_twin(cancer):
     assert contents(cancer.path) == before
     assert list(explanation.labels) == [0, 1]
     assert float(explanation.table.columns[1].split("= ")[1][:-1]) >= cancer.epsilon
-    assert tffdp.explain(cancer, examples=1, progress=False).runs[1].path == twin.path
     for text in (repr(explanation), explanation._repr_html_()):
-        assert "not covered by the privacy guarantee" in text and "is not private" in text
+        assert "not covered by the privacy guarantee" in text and "(not private)" in text
     with np.load(explanation.path / "shap.npz") as saved:
         np.testing.assert_array_equal(saved["values"][1], explanation.values[1].values)
+    assert tffdp.explain(cancer, examples=1, progress=False).runs[1].path == twin.path
 
 
 @pytest.mark.slow
@@ -133,7 +133,7 @@ def test_the_values_add_up_and_only_the_blocks_that_differ_earn_any(name, traine
     images[:, 4:8, 10:12] = np.random.default_rng(0).random((20, 4, 2, 3))
     data = tffdp.load((images, np.arange(20) % 3), clients=2)
     saved, (x, _) = saved_model(trained(data, model=name, rounds=1)), data.test[0]
-    found = shapley.values(saved.network, data, x[:2], x[2:], progress=False)
+    found = shapley.values(saved, data, x[:2], x[2:], progress=False)
     np.testing.assert_allclose(totals(found), centred(saved.model(x[:2]).numpy()), atol=1e-4)
     earning = np.array(found.feature_names)[found.values.any(axis=(0, 2))]
     assert list(earning) == ["row 4, column 10", "row 6, column 10"]
@@ -167,9 +167,10 @@ def test_mistakes_are_refused_before_any_work(cancer, on_digits, trained, wards,
     [
         {"trust": "distributed", "client_dropout": 0.1, "class_weight": {"1": 3.0}},
         {"client_lr": lambda round_: 1 / (1 + round_), "metrics": ["precision"], "device": "cpu"},
+        {"recipe": "best", "noise": None, "epsilon": 2},
         {"unit": "person", "person_column": "who", "per_client_noise": True, "local_epochs": 2},
     ],
-    ids=["distributed", "rates", "person"],
+    ids=["distributed", "rates", "best", "person"],
 )
 def test_a_twin_trains_as_the_run_did_but_for_its_noise(options):
     rows = np.arange(200)

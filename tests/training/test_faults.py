@@ -16,7 +16,7 @@ from tffdp.privacy import clipping, samplers
 from tffdp.privacy.display import format_epsilon
 from tffdp.privacy.mechanism import Mechanism
 from tffdp.privacy.noise import draws
-from tffdp.privacy.noise.dp_sgd import DpSgd
+from tffdp.privacy.noise.gaussian import DpSgd
 from tffdp.tff_engine.aggregator import _PlannedQuery
 
 pytestmark = pytest.mark.filterwarnings("ignore:δ")

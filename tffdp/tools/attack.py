@@ -2,39 +2,29 @@
 
 import dataclasses
 import hashlib
-import json
 import math
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from scipy import special, stats
 from sklearn import metrics
 
-from tffdp import figures, paths
-from tffdp.analysis.tables import Printable
+from tffdp import figures
 from tffdp.data import FederatedData
 from tffdp.errors import UsageError
 from tffdp.privacy.display import conditional_note, format_epsilon
 from tffdp.runs.evaluation import saved_model
 from tffdp.runs.own_data import data_of
 from tffdp.runs.run import Run, with_model
-from tffdp.tools.findings import Folder, check_unused, outside
+from tffdp.tools.findings import Folder, Out, check_unused, outside, save
 
 _FEWEST_UNITS = 5
-_ALPHA = 0.05
 _NO_PROOF = "A stronger attack may do better, so a failed attack proves nothing."
 
 
 def attack(
-    run: Run | Folder,
-    data: object = None,
-    *,
-    test: object = None,
-    out: Folder | None = None,
-    overwrite: bool = False,
+    run: Any, data: Any = None, *, test: Any = None, out: Out = None, overwrite: bool = False
 ) -> "Attack":
     """Tries to tell a model's training clients, examples or persons from those held out.
 
@@ -49,17 +39,11 @@ def attack(
         out: A folder for the curve and the plot.
         overwrite: Replace an earlier attack in that folder.
     """
-    run = with_model(run)
-    if out:
-        check_unused(outside(out, run), "attack", overwrite)
+    check_unused(out, "attack", overwrite, run := with_model(run))
     data, unit = data_of(run, data, test), run.record["unit"]
-    rows = _candidates(data, unit)
-    if min(counts := _counts(rows)) < _FEWEST_UNITS:
-        raise UsageError(
-            f"An attack needs {_FEWEST_UNITS} training and {_FEWEST_UNITS} held-out {unit}s of one "
-            f"population, not {counts[0]:,} and {counts[1]:,}. Load the data for unit={unit!r} "
-            "with a larger val_fraction. Whole clients are held out only if there are 50 or more."
-        )
+    if min(_counts(rows := _candidates(data, unit))) < _FEWEST_UNITS:
+        cause = f"Too few {unit}s were held out or trained: an attack needs {_FEWEST_UNITS} of each"
+        raise UsageError(f"{cause}. Load more {unit}s, for that unit, with a larger val_fraction.")
     rows, notes = _without_copies(data, rows)
     found = saved_model(run).by_label(dataclasses.replace(data.train, rows=rows.row.to_numpy()))
     found = rows.iloc[found.example].assign(loss=found.loss.fillna(math.inf).to_numpy())
@@ -69,7 +53,7 @@ def attack(
     return result
 
 
-class Attack(Printable):
+class Attack:
     """What `attack` returns.
 
     `auc` is the probability that a member has a lower loss than a non-member. Guessing gives 0.5.
@@ -80,10 +64,10 @@ class Attack(Printable):
         ranks = -units.loss.rank()  # finite, even where a loss is not
         self._fpr, self._tpr, _ = metrics.roc_curve(units.is_member, ranks, drop_intermediate=False)
         self.auc = float(metrics.auc(self._fpr, self._tpr))
-        # Clopper-Pearson limits on both rates, which share α among all the thresholds.
+        # Clopper-Pearson limits on both rates, which share 5% among all the thresholds.
         found, accused = np.rint(self._tpr * members), np.rint(self._fpr * others)
-        least_found = stats.beta.ppf(_ALPHA / 2 / members, found, members - found + 1)
-        most_accused = stats.beta.isf(_ALPHA / 2 / others, accused + 1, others - accused)
+        least_found = stats.beta.ppf(0.025 / members, found, members - found + 1)
+        most_accused = stats.beta.isf(0.025 / others, accused + 1, others - accused)
         self._cautious = np.nan_to_num(most_accused, nan=1), np.nan_to_num(least_found, nan=0)
         self._epsilon, self._delta = _replace_one_guarantee(run)
         self._guarantee = f"replace-one ε = {format_epsilon(self._epsilon, 2)}, δ = {self._delta:g}"
@@ -92,35 +76,30 @@ class Attack(Printable):
         sides = f"{members:,} training {run.record['unit']}s against {others:,} held out"
         self._title = f"Membership inference on {run.path.resolve().name}: {sides}"
 
-    def plot(self, *, ax: Axes | None = None) -> Figure:
+    def plot(self, *, ax: figures.Axes | None = None) -> figures.Figure:
         """Draws the ROC curve on log axes, under the bound that the run's guarantee allows."""
         least = 1 / min(self._counts)  # a lower rate cannot be measured
-        rates, shown = np.geomspace(least, 1, 400), self._fpr > 0
-        blue, orange = figures.COLOURS[:2]
-        with figures.axes(ax, height=5) as axes:
-            axes.plot(self._fpr[shown], self._tpr[shown], c=blue, label=f"AUC {self.auc:.3f}")
-            axes.plot(*self._cautious, ":", c=blue, label="its lower limit (95%)")
-            axes.plot(rates, rates, "--", c="0.4", label="guessing")
+        rates, (blue, orange, *_) = np.geomspace(least, 1, 400), figures.COLOURS
+        with figures.axes(ax, height=5) as ax:
+            ax.plot(self._fpr, self._tpr, c=blue, label=f"AUC {self.auc:.3f}")
+            ax.plot(*self._cautious, ":", c=blue, label="its lower limit (95%)")
+            ax.plot(rates, rates, "--", c="0.4", label="guessing")
             if self._epsilon < math.inf:
-                axes.plot(rates, self._bound(rates), c=orange, label=f"bound: {self._guarantee}")
-                axes.fill_between(rates, self._bound(rates), 1, color=orange, alpha=0.1, lw=0)
-            axes.set(xscale="log", yscale="log", xlim=(least, 1), ylim=(least / 2, 1.1))
-            axes.set(xlabel="False positive rate", ylabel="True positive rate")
-            figures.add_title(axes, self._title.replace(": ", "\n"))
-            styles = {
-                str(n.get_label()): {"c": n.get_color(), "ls": n.get_ls()} for n in axes.lines
-            }
-            figures.add_legend(ax or figures.figure_of(axes), styles, "\n".join(self._caveats))
-        return figures.figure_of(axes)
+                ax.plot(rates, self._bound(rates), c=orange, label=f"bound: {self._guarantee}")
+                ax.fill_between(rates, self._bound(rates), 1, color=orange, alpha=0.1, lw=0)
+            ax.set(xscale="log", yscale="log", xlim=(least, 1), ylim=(least / 2, 1.1))
+            ax.set(xlabel="False positive rate", ylabel="True positive rate")
+            ax.legend(loc="lower right", fontsize="small")
+            figures.add_title(ax, "\n".join([*self._title.split(": "), *self._caveats]))
+        return figures.figure_of(ax)
 
-    def save(self, out: Folder) -> list[Path]:
+    def save(self, out: Folder) -> list:
         """Writes attack.json, with the summary and the curve, and the plot; returns their paths."""
         record = {"summary": repr(self).splitlines(), "auc": self.auc}
         record |= {"false_positive_rate": [*self._fpr], "true_positive_rate": [*self._tpr]}
-        files = {"attack.json": json.dumps(record), **figures.files_of(self.plot(), "attack")}
-        return paths.save_files(outside(out, self._run), files)
+        return save(outside(out, self._run), "attack", record, self.plot())
 
-    def _printed(self) -> tuple[list[pd.DataFrame], list[str], list[str]]:
+    def __repr__(self) -> str:
         members, others = self._counts
         # How far the AUC of guesses strays, by the variance of the Mann-Whitney statistic.
         margin = 1.96 * math.sqrt((members + others + 1) / (12 * members * others))
@@ -129,9 +108,8 @@ class Attack(Printable):
         auc += f", and {self._guarantee} allows {format_epsilon(most, 3)}." if most < 1 else "."
         verdict = f"The attack does {'' if self.auc > 0.5 + margin else 'no '}better than guessing."
         if (self._cautious[1] > self._bound(self._cautious[0])).any():
-            verdict = "The attack passes the bound by more than sampling error."
-            verdict += " Either the two groups differ in some other way, or the guarantee is false."
-        return [], [self._title, auc, *self._notes, verdict, *self._caveats], []
+            verdict = "The attack passes the bound: the groups differ otherwise, or ε is false."
+        return "\n".join([self._title, auc, *self._notes, verdict, *self._caveats])
 
     def _bound(self, rate: np.ndarray) -> np.ndarray:
         """The most true positives at a false positive rate: Kairouz, Oh and Viswanath 2015."""
@@ -166,14 +144,12 @@ def _candidates(data: FederatedData, unit: str) -> pd.DataFrame:
         # A new client's examples would stand out even if the model had learned none by heart.
         # Test rows with no client were drawn before the others were partitioned.
         held = [each for each in held if each is data.test or {*each.ids} <= {*train.ids}]
-    units = rows = np.concatenate([part.rows for part in (train, *held)])
-    if unit == "client":
-        ids = [np.repeat(part.ids, part.sizes) for part in (train, *held)]
-        units = pd.factorize(np.concatenate(ids))[0]
-    elif train.persons is not None:
-        units = train.persons[rows]
-    is_member = np.arange(len(rows)) < len(train.rows)
-    return pd.DataFrame({"row": rows, "unit": units, "is_member": is_member})
+    parts = []
+    for part in (train, *held):
+        units = part.rows if train.persons is None else train.persons[part.rows]
+        units = np.repeat(part.ids, part.sizes) if unit == "client" else units
+        parts.append(pd.DataFrame({"row": part.rows, "unit": units, "is_member": part is train}))
+    return pd.concat([part for part in parts if len(part)], ignore_index=True)
 
 
 def _without_copies(data: FederatedData, rows: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:

@@ -1,13 +1,15 @@
 """What the results of an attack, an audit and an explanation share: where they may be saved."""
 
+import json
 import os
 from pathlib import Path
 
-from tffdp import paths
+from tffdp import figures, paths
 from tffdp.errors import UsageError
 from tffdp.runs.run import Run
 
 Folder = str | os.PathLike[str]
+Out = Folder | None
 
 
 def outside(out: Folder, *runs: Run) -> Path:
@@ -18,8 +20,14 @@ def outside(out: Folder, *runs: Run) -> Path:
     return folder
 
 
-def check_unused(folder: Path, stem: str, overwrite: bool) -> None:
+def check_unused(out: Out, stem: str, overwrite: bool, *runs: Run) -> None:
     """Refuses, before the long work, to lose a user's file or, unasked, an earlier result."""
-    paths.check_free(folder, [f"{stem}.{suffix}" for suffix in ("json", "png", "pdf")])
-    if (folder / f"{stem}.json").exists() and not overwrite:
-        raise UsageError(f"{folder} holds an {stem}. Choose another folder, or give --overwrite.")
+    if out:
+        paths.check_free(outside(out, *runs), [f"{stem}.{end}" for end in ("json", "png", "pdf")])
+        if (outside(out) / f"{stem}.json").exists() and not overwrite:
+            raise UsageError(f"{out} holds an {stem}. Choose another folder, or give --overwrite.")
+
+
+def save(folder: Path, stem: str, record: dict, figure: figures.Figure) -> list[Path]:
+    files = {f"{stem}.json": json.dumps(record).encode(), **figures.files_of(figure, stem)}
+    return paths.save_files(folder, files)

@@ -133,7 +133,7 @@ def test_cifar10_from_its_archive_or_its_batches(sound, bare_machine):
 
 def test_other_writers_under_the_official_name_are_flagged(database):
     put("home/.tff/emnist_all.sqlite", database())
-    with pytest.warns(UserWarning, match="not the official federated EMNIST: it has 15"):
+    with pytest.warns(UserWarning, match="not the official EMNIST: it has 15"):
         assert "not the official" in load("emnist").caveats[0]
 
 
@@ -241,27 +241,31 @@ def test_damage_to_a_packed_file_never_changes_the_data(reader, sound):
 
 
 BAD_CONTENT = [
-    ("leaf", leaf(x=[[1, np.nan], [1e300, 4]]), "finite numbers"),
+    ("leaf", leaf(x=[[1, np.nan], [1e300, 4]]), "infs or NaNs"),
     ("leaf", leaf(y=[0, 2**32 + 1]), r"the label 4.29497e\+09"),
-    ("leaf", leaf(y=[0, 0.5]), "a whole label"),
+    ("leaf", leaf(y=[0, 0.5]), "the label 0.5"),
     ("leaf", leaf(x=[[0] * 784] * 2, v={"x": [[1] * 784], "y": [0]}), "in background"),
     ("leaf", b"[]", "not a LEAF file"),
     ("leaf", b"[" * 100_000, "not a LEAF file"),
-    ("sqlite", "DELETE FROM examples WHERE rowid = 1", "lists 15 examples but holds 14"),
+    ("sqlite", "DELETE FROM examples WHERE rowid = 1", "lists 15 examples.* holds 14"),
     ("sqlite", "UPDATE examples SET serialized_example_proto = x'ff'", "not a TFF database"),
-    ("sqlite", "UPDATE examples SET client_id = NULL", "0 that have a client"),
-    ("sqlite", "UPDATE client_metadata SET split_name = 'train'", "no split"),
-    ("sqlite", "UPDATE client_metadata SET num_examples = 1e15", "the limit"),
+    ("sqlite", "UPDATE examples SET client_id = NULL", "holds 0"),
+    (
+        "sqlite",
+        "UPDATE client_metadata SET split_name = 'train'",
+        "lists 0 examples in .*digits_only_train",
+    ),
+    ("sqlite", "UPDATE client_metadata SET num_examples = 1e15", "holds 15"),
     ("sqlite", "DROP TABLE examples; CREATE VIEW examples AS SELECT 1", "a view"),
     ("lzma", lzma_claiming(1), "the limit is 4,096"),
     ("lzma", lzma_claiming(10**7), "the limit is 20,000,000,000"),
-    ("images", idx(Y), "wrong header"),
-    ("images", idx(IMAGES, dtype=">i4"), "wrong header"),
+    ("images", idx(Y), "not in the idx format"),
+    ("images", idx(IMAGES, dtype=">i4"), "not in the idx format"),
     ("images", idx(IMAGES, (19, 28, 28)), "damaged"),
-    ("labels", idx(Y + 200), "the label 200, outside 0 to 9"),
+    ("labels", idx(Y + 200), "the label 200, not one of 0 to 9"),
     ("labels", idx(Y[:5]), "one label an image"),
     ("qmnist", idx(WRITERS[::-1], dtype=">i4"), "do not match"),
-    ("tar", tar(first_label=5), "the label 10, outside"),
+    ("tar", tar(first_label=5), "the label 10, not one of"),
     ("tar", tar()[:-8] + bytes(4) + tar()[-4:], "CRC check failed"),
     ("medical", PATIENTS.replace("35,5", "nan").encode("utf-16"), "NaN"),
 ]
@@ -280,5 +284,11 @@ def test_bad_content_is_refused(reader, content, cause, sound, database):
 @pytest.mark.parametrize("label", [10, 200])
 def test_labels_must_be_digits(database, label):
     put("a.sqlite", database([("digits_only_train", "a", {"pixels": [1] * 784, "label": label})]))
-    with pytest.raises(UsageError, match=f"the label {label}, outside 0 to 9"):
+    with pytest.raises(UsageError, match=f"the label {label}, not one of 0 to 9"):
+        load("a.sqlite")
+
+
+def test_a_database_of_another_data_set_is_named(database):
+    put("a.sqlite", database([("digits_only_train", "a", {"image": b"cat", "label": 1})]))
+    with pytest.raises(UsageError, match=r"a\.sqlite.*pixels"):
         load("a.sqlite")

@@ -1,21 +1,20 @@
 """The data sets that have a name, and the formats in which they are published."""
 
+# ruff: noqa: F401 (the rest of the kit takes these names from here)
+
 import functools
 from collections.abc import Callable
 
-from tffdp.data.named import databases, images, tabular
-from tffdp.data.named.databases import DATABASE_SUFFIXES, read_database  # noqa: F401
-from tffdp.data.named.downloads import DataUnavailable, find  # noqa: F401
-from tffdp.data.named.images import read_cifar_sample  # noqa: F401
-from tffdp.data.named.leaf import leaf_shards_in, read_leaf  # noqa: F401
-from tffdp.data.named.tabular import PATIENT  # noqa: F401
-from tffdp.data.pool import Pool
+from tffdp.data.named import by_client, images, tabular
+from tffdp.data.named.by_client import DATABASE_SUFFIXES, leaf_shards_in, read_database, read_leaf
+from tffdp.data.named.downloads import DataUnavailable, find
+from tffdp.data.named.images import read_cifar_sample
+from tffdp.data.named.tabular import PATIENT
 from tffdp.errors import UsageError, real_number
 
 # A data set is named after its reader, whose keyword parameters are the options that apply to it.
-_READERS: dict[str, Callable[..., Pool]] = {
-    read.__name__.replace("_", "-"): read for read in databases.SETS + images.SETS + tabular.SETS
-}
+_SETS = by_client.SETS + images.SETS + tabular.SETS
+_READERS = {read.__name__.replace("_", "-"): read for read in _SETS}
 NAMES = (*_READERS, "synthetic:ALPHA,BETA")
 
 
@@ -24,7 +23,7 @@ def is_named(name: str) -> bool:
     return name in _READERS or name.startswith("synthetic:")
 
 
-def reader(text: str) -> tuple[str, Callable[..., Pool]] | None:
+def reader(text: str) -> tuple[str, Callable] | None:
     """The usual spelling of a data set's name, and its reader. None if `text` names none."""
     name = text.strip().lower()
     kind, _, parameters = name.partition(":")

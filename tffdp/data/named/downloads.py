@@ -31,14 +31,13 @@ def find(folder: str, *names: str) -> Path | None:
 
     A broken link counts as found, so that no download takes its place.
     """
-    places = [*_data_folders(folder), typed_path("~/.tff"), SYSTEM_FOLDER / folder]
-    paths = (place / name for place in (*places, cache_folder() / folder) for name in names)
+    paths = (place / name for place in _places(folder) for name in names)
     return next(filter(os.path.lexists, paths), None)
 
 
 def fetch(folder: str, name: str) -> Path:
     """The file, downloaded to the cache if it is nowhere else. Only a whole one gets the name."""
-    if path := find(folder, name):
+    if path := find(folder, name.removesuffix(".lzma"), name):
         return path
     import pooch  # here, so that `import tffdp` stays quick
 
@@ -48,12 +47,9 @@ def fetch(folder: str, name: str) -> Path:
         try:
             return Path(host.fetch(name, downloader=_download))
         except (OSError, ValueError) as error:
-            reason = first_line(error)
-    places = " or ".join(map(str, [*_data_folders(folder), cache]))
-    raise DataUnavailable(
-        f"{name} is not on this machine, and downloading it failed ({reason}). Get it from "
-        f"{url}{name} and put it in {places}. The data set 'digits' needs no download."
-    )
+            failure = f"{name} is not on this machine, and its download failed: {first_line(error)}"
+    place = _places(folder)[0] if os.environ.get("TFFDP_DATA") else cache
+    raise DataUnavailable(f"{failure}\nGet {url}{name} and put it in {place}, or use 'digits'.")
 
 
 def official(pool: Pool, title: str, examples: int, found: int | None = None) -> Pool:
@@ -65,9 +61,9 @@ def official(pool: Pool, title: str, examples: int, found: int | None = None) ->
     return pool.noting(caveat)
 
 
-def check_labels(source: str, labels: np.ndarray, classes: int) -> None:
-    if len(wrong := labels[(labels < 0) | (labels >= classes)]):
-        raise UsageError(f"{source} has the label {wrong[0]:g}, outside 0 to {classes - 1:,}.")
+def check_labels(source: object, labels: np.ndarray, classes: int) -> None:
+    if len(wrong := labels[(labels < 0) | (labels >= classes) | (labels != np.floor(labels))]):
+        raise UsageError(f"{source} has the label {wrong[0]:g}, not one of 0 to {classes - 1:,}.")
 
 
 def _download(url: str, temporary: str, host: object) -> None:
@@ -81,6 +77,6 @@ def _download(url: str, temporary: str, host: object) -> None:
             raise ValueError("the server sent a web page or nothing, as when it wants a sign-in")
 
 
-def _data_folders(folder: str) -> list[Path]:
-    root = os.environ.get("TFFDP_DATA")
-    return [typed_path(root) / folder] if root else []
+def _places(folder: str) -> list[Path]:
+    own = [typed_path(root) / folder] if (root := os.environ.get("TFFDP_DATA")) else []
+    return [*own, typed_path("~/.tff"), SYSTEM_FOLDER / folder, cache_folder() / folder]

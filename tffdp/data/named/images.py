@@ -1,10 +1,10 @@
 """The named sets of images that come as idx files, as CIFAR's records or with scikit-learn."""
 
-import dataclasses
 import gzip
 import io
 import tarfile
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -42,7 +42,7 @@ def mnist_writers() -> Pool:
     if not np.array_equal(traced[:, 0], pool.labels):
         raise UsageError("The qmnist files do not match MNIST's labels. Replace both sets.")
     ids, owners = np.unique(traced[:, 2], return_inverse=True)
-    return dataclasses.replace(pool, owners=owners, ids=[f"{writer:04}" for writer in ids])
+    return replace(pool, owners=owners, ids=[f"{writer:04}" for writer in ids])
 
 
 def fashion_mnist() -> Pool:
@@ -53,14 +53,14 @@ def emnist_balanced() -> Pool:
     classes = (*CHARACTERS[:36], *"abdefghnqrt")  # other small letters count as their capitals
     pool = _idx_pool("emnist-balanced", classes, ("emnist-balanced-train", "emnist-balanced-test"))
     upright = np.ascontiguousarray(pool.features.mT)  # NIST stores them transposed
-    return official(dataclasses.replace(pool, features=upright), "EMNIST-Balanced", 131_600)
+    return official(replace(pool, features=upright), "EMNIST-Balanced", 131_600)
 
 
 def cifar10() -> Pool:
     paths = [find("cifar10", name, f"cifar-10-batches-bin/{name}") for name in _CIFAR_BATCHES]
     batches = [_cifar_file(path) for path in paths if path] if all(paths) else _cifar_archive()
     is_test = np.repeat([False] * 5 + [True], [len(batch) for batch in batches])
-    return official(dataclasses.replace(_cifar_pool(batches), is_test=is_test), "CIFAR-10", 60_000)
+    return official(replace(_cifar_pool(batches), is_test=is_test), "CIFAR-10", 60_000)
 
 
 def read_cifar_sample(path: Path) -> Pool:
@@ -84,12 +84,9 @@ def _idx(folder: str, name: str, *item_shape: int) -> np.ndarray:
     path = fetch(folder, "gzip.zip" if is_archived else name)
     with files.reading(path, "in the idx format"):
         content = _unzipped(path, zipfile.Path(path, f"gzip/{name}") if is_archived else path)
-        code, dtype = (0x0C, ">i4") if folder == "qmnist" else (0x08, "u1")
-        rank = 1 + len(item_shape)
-        if content[:4] != bytes([0, 0, code, rank]):
-            raise ValueError("it has the wrong header")
-        count = int.from_bytes(content[4:8])
-        return np.frombuffer(content, dtype, offset=4 + 4 * rank).reshape(count, *item_shape)
+        dtype, header = ">i4" if folder == "qmnist" else "u1", 8 + 4 * len(item_shape)
+        count = int.from_bytes(content[4:8])  # in a file of another kind, the sizes do not agree
+        return np.frombuffer(content, dtype, offset=header).reshape(count, *item_shape)
 
 
 def _unzipped(path: Path, packed: Path | zipfile.Path) -> bytes:
@@ -106,19 +103,13 @@ def _cifar_archive() -> list[np.ndarray]:
         content = _unzipped(path, path)
         with tarfile.open(fileobj=io.BytesIO(content), mode="r:") as archive:
             members = {Path(member.name).name: member for member in archive}
-        batches = (members[name] for name in _CIFAR_BATCHES)
-        return [_records(memoryview(content)[each.offset_data :][: each.size]) for each in batches]
+        view, batches = memoryview(content), (members[name] for name in _CIFAR_BATCHES)
+        return [np.frombuffer(view[b.offset_data :][: b.size], _CIFAR_RECORD) for b in batches]
 
 
 def _cifar_file(path: Path) -> np.ndarray:
     with files.reading(path, _CIFAR_KIND):
-        return _records(path.read_bytes())
-
-
-def _records(content: bytes | memoryview) -> np.ndarray:
-    if not content or len(content) % _CIFAR_RECORD.itemsize:
-        raise ValueError(f"it does not consist of {_CIFAR_RECORD.itemsize}-byte records")
-    return np.frombuffer(content, _CIFAR_RECORD)
+        return np.frombuffer(np.memmap(path, mode="r"), _CIFAR_RECORD)  # which refuses an empty one
 
 
 def _cifar_pool(batches: list[np.ndarray]) -> Pool:

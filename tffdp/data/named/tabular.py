@@ -1,8 +1,8 @@
 """The named tables. pandas and scikit-learn are imported only when one is read."""
 
-import dataclasses
 import tomllib
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +53,7 @@ def heart_disease(*, schema: Schema | None = None) -> Pool:
             cells = cells[[*range(10), 13]].dropna().set_axis([*ours], axis="columns")
         parts.append(cells.assign(hospital=hospital, label=np.where(cells.label > 0, "yes", "no")))
     pool = _read(pd.concat(parts, ignore_index=True), ours, schema, client_column="hospital")
-    return official(dataclasses.replace(pool, default_test_fraction=1 / 3), "heart table", 740)
+    return official(replace(pool, default_test_fraction=1 / 3), "heart table", 740)
 
 
 def parkinsons(*, schema: Schema | None = None, person_column: str | None = None) -> Pool:
@@ -108,7 +108,7 @@ def _under(schema: Schema, pool: Pool) -> Pool:
     """The types and classes of a published table are public."""
     cells = {each.name: x for each, x in zip(pool.columns, pool.features.T, strict=True)}
     read = _read(cells | {"label": np.array(pool.classes)[pool.labels]}, {}, schema)
-    return dataclasses.replace(read, default_clients=pool.default_clients, conditions=())
+    return replace(read, default_clients=pool.default_clients, conditions=())
 
 
 def _read(cells: Any, ours: dict[str, Any], theirs: Schema | None, **roles: Any) -> Pool:

@@ -8,20 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from tffdp import paths, quiet, seeds
+from tffdp import figures, quiet, seeds
 from tffdp.errors import UsageError, whole_number
+from tffdp.privacy.display import conditional_note, format_epsilon
 from tffdp.privacy.plan import Plan
-from tffdp.privacy.samplers import sampler_of
-from tffdp.tools.auditing.result import Audit
-from tffdp.tools.findings import Folder, check_unused
+from tffdp.runs.run import Run
+from tffdp.tools import findings
+from tffdp.tools.auditing import statistics
 from tffdp.training.experiment import Experiment
 from tffdp.training.train import run_experiment
 
 _MIN_CANARIES = 40  # so that the coins leave some of each kind
-_MIN_WEIGHTS = 1000  # with fewer, a random direction's score is not normal
-_MAX_FLOATS = 2**29  # of the training data, and of all the rounds' models
-_TIMES_THE_CLIP = 1000
 
 
 def audit(
@@ -29,11 +28,11 @@ def audit(
     plan: Plan | None = None,
     *,
     canaries: int | None = None,
-    out: Folder | None = None,
+    out: findings.Out = None,
     overwrite: bool = False,
     progress: bool = True,
     **options: Any,
-) -> Audit:
+) -> "Audit":
     """Runs what `train` would, with canaries in the places of some clients, and measures their ε.
 
     At example level they take the places of examples. No run folder is kept.
@@ -45,16 +44,14 @@ def audit(
         overwrite: Replace an earlier audit in that folder.
         options: Any keyword of `train` that describes the data, the plan or the training.
     """
-    if out:
-        check_unused(paths.typed_path(out), "audit", overwrite)
+    findings.check_unused(out, "audit", overwrite)
     experiment = Experiment.of(data, plan, options)
     data, plan, settings = experiment.data, experiment.plan, experiment.settings
     if plan.is_by_person or data.task != "classification":
         raise UsageError("An audit is for classification, and does not support unit person.")
     if settings.callback or not settings.client_lr or not settings.server_lr:
         raise UsageError("An audit needs learning rates above 0, and takes no callback.")
-    places = len(data.train.rows) if plan.is_dp_sgd else len(data.train)
-    if places < _MIN_CANARIES:
+    if (places := len(data.train.rows if plan.is_dp_sgd else data.train)) < _MIN_CANARIES:
         raise UsageError(f"An audit needs {_MIN_CANARIES} training {plan.unit}s, not {places}.")
     canaries = np.clip(places // 3, _MIN_CANARIES, 1000) if canaries is None else canaries
     count = whole_number("canaries", canaries, least=_MIN_CANARIES, most=min(places, 100_000))
@@ -67,39 +64,83 @@ def audit(
     marks[hosts] = np.arange(1, count + 1) * np.where(is_inserted, 1, -1)
 
     quiet.load_keras()  # only now, since it takes seconds
-    from tffdp.models import building
-    from tffdp.tools.auditing import canaries as planted
+    from tffdp.tools.auditing.canaries import hosting, marked, scores, weights_of
 
-    clip = float(np.nan_to_num(max(map(plan.clip_in, range(plan.rounds))), posinf=1))
-    length = _TIMES_THE_CLIP * clip / (1 if plan.is_dp_sgd else settings.client_lr)
-    host = planted.hosting(building.build(settings.model, data, seed), key, length)
-    released = [planted.weights_of(host)]
-    weights, inputs = len(released[0]), len(data.train.rows) * math.prod(data.shape)
-    if weights < _MIN_WEIGHTS or max(weights * experiment.last_round, inputs) > _MAX_FLOATS:
-        raise UsageError(
-            f"An audit needs a model of {_MIN_WEIGHTS:,} weights or more, such as mlp, and holds "
-            f"the data and all rounds' models, each 2 GiB at most. This model has {weights:,}."
-        )
+    released = [weights_of(host := hosting(experiment, seed, key))]
 
     def watch(round_: int, model: Any) -> None:
-        released.append(planted.weights_of(model))
+        released.append(weights_of(model))
 
-    watched = dataclasses.replace(settings, seed=seed, model=host, callback=watch)
-    marked = planted.marked(data, marks if plan.is_dp_sgd else np.repeat(marks, data.train.sizes))
-    audited = dataclasses.replace(experiment, data=marked, settings=watched)
+    settings = dataclasses.replace(settings, model=host, seed=seed, callback=watch)
+    planted = marked(data, marks if plan.is_dp_sgd else np.repeat(marks, data.train.sizes))
+    audited = dataclasses.replace(experiment, data=planted, settings=settings)
     with tempfile.TemporaryDirectory() as folder:
         run = run_experiment(audited, Path(folder, "audit"), progress=progress)
-    if run.record["stop_reason"] == "diverged":
-        released.pop()
+    changes = np.diff(released, axis=0)[: -1 if run.record["stop_reason"] == "diverged" else None]
 
-    is_counted = np.ones((count, len(released) - 1), bool)
+    is_counted = np.ones((count, len(changes)), bool)
     if plan.trust != "central":  # the server knows each client's rounds, and so may the audit
         for round_, column in enumerate(is_counted.T):
-            column[:] = np.isin(hosts, sampler_of(plan).cohort(seed, round_))
-    scores = planted.scores(np.diff(released, axis=0), key, is_counted)
-    title = f"{count:,} canary {plan.unit}s in {data.name}; {plan.rounds:,}-round plan, "
-    title += f"{plan.noise_name}, {settings.engine} engine, δ = {plan.delta:g}"
-    result = Audit(title, run, data.conditions, scores.assign(is_inserted=is_inserted))
+            column[:] = np.isin(hosts, plan.sampler_type(plan).cohort(seed, round_))
+    found = scores(changes, key, is_counted).assign(is_inserted=is_inserted)
+    result = Audit(run, data.conditions if run.epsilon < math.inf else (), found)
     if out:
         result.save(out)
     return result
+
+
+class Audit:
+    """What `audit` returns.
+
+    Attributes:
+        claimed: The run's ε.
+        lower_bound: The true ε is at least this, with 95% confidence.
+        estimate: The ε that the final model seems to give away. It is no bound.
+        verdict: "refuted" (by the bound), "suspect" (by the estimate) or "consistent".
+        conditions: What was taken from the data without noise. The audit does not test these.
+        scores: A row for each canary: `is_inserted`, and its `final` and `by_round` scores, in
+            standard deviations of the score of a direction that has nothing to do with the run.
+    """
+
+    def __init__(self, run: Run, conditions: tuple[str, ...], scores: pd.DataFrame) -> None:
+        plan, self.claimed, self.conditions, self.scores = run.plan, run.epsilon, conditions, scores
+        found = statistics.epsilons(scores, plan.delta, is_local=plan.trust == "local")
+        verdict = "suspect" if found.pop("cautious_estimate") > self.claimed else "consistent"
+        self.lower_bound, self.estimate = found["lower_bound"], found["estimate"]
+        self.verdict = "refuted" if self.lower_bound > self.claimed else verdict
+        self._epsilons = {"claimed": self.claimed} | found
+        self._notes = [f"The claimed {conditional_note(conditions)}"] if conditions else []
+        title = "{:,} canary {unit}s in {data}; {rounds}-round run, {engine} engine, δ = {delta:g}"
+        self._title = title.format(len(scores), **run.record)
+
+    def plot(self, *, ax: figures.Axes | None = None) -> figures.Figure:
+        """Draws the canaries' scores against the final model, with the values of ε."""
+        bins = np.histogram_bin_edges(self.scores.final, 40).tolist()
+        values = ", ".join(self._shown(name, 2) for name in [*self._epsilons][:3])
+        with figures.axes(ax) as ax:
+            for is_inserted, final in self.scores.groupby("is_inserted").final:
+                ax.hist(final, bins, alpha=0.6, label="inserted" if is_inserted else "left out")
+            ax.set_xlabel("Cosine with the model's change, in standard deviations of a random one")
+            ax.set(ylabel="Canaries", ymargin=0.25)
+            ax.legend(loc="upper center", ncols=2)
+            figures.add_title(ax, "\n".join([self._title, values, self.verdict, *self._notes]))
+        return figures.figure_of(ax)
+
+    def save(self, out: findings.Folder) -> list[Path]:
+        """Writes audit.json, where an infinite ε is null, and the plot; returns their paths."""
+        record: dict[str, object] = {"audit": self._title, "verdict": self.verdict}
+        record |= {name: None if e == math.inf else e for name, e in self._epsilons.items()}
+        record |= {"conditions": self.conditions, "note": self._notes[0]} if self._notes else {}
+        return findings.save(findings.outside(out), "audit", record, self.plot())
+
+    def __repr__(self) -> str:
+        rows = [self._shown(name, 3) for name in self._epsilons]
+        verdict = f"Verdict: {self.verdict}. The last three figures are noisy, and play no part."
+        return "\n".join([self._title, *rows, *self._notes, verdict, "No audit can prove a claim."])
+
+    def _shown(self, name: str, decimals: int) -> str:
+        """A bound is rounded down, since a larger one would claim more than was measured."""
+        value = self._epsilons[name]
+        down = f"{np.floor(value * 10**decimals) / 10**decimals:.{decimals}f}"
+        text = down if name.endswith("bound") else format_epsilon(value, decimals)
+        return f"{name.replace('_', ' ')} ε = {text}"

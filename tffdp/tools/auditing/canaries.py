@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from tffdp.data import Clients, FederatedData
 from tffdp.errors import UsageError
-from tffdp.models.network import join_tensors
+from tffdp.models import building, network
 
 
 def marked(data: FederatedData, marks: np.ndarray) -> FederatedData:
@@ -39,12 +39,19 @@ def direction(size: int, key: int, number: tf.Tensor | int) -> tf.Tensor:
     return tf.math.l2_normalize(tf.random.stateless_normal([size], seed, alg="philox"))
 
 
-def hosting(model: keras.Model, key: int, length: float) -> keras.Model:
-    """`model` for marked inputs. An inserted canary's gradient has this length."""
+def hosting(experiment: Any, seed: int, key: int) -> keras.Model:
+    """The experiment's model, for marked inputs. A canary's step is 1,000 times the clip."""
+    data, plan, settings = experiment.data, experiment.plan, experiment.settings
     if keras.backend.backend() != "tensorflow":
         raise UsageError("An audit's canaries need KERAS_BACKEND=tensorflow.")
-    inputs = keras.Input((math.prod(model.input_shape[1:]) + 1,))
-    return keras.Model(inputs, _Host(model, key, length)(inputs))
+    model, width = building.build(settings.model, data, seed), math.prod(data.shape)
+    if (size := len(weights_of(model))) < 1000:  # a random direction's score would not be normal
+        raise UsageError(f"An audit needs a model of 1,000 weights, not {size}. Try model mlp.")
+    if max(size * experiment.last_round, width * len(data.train.rows)) > 2**29:
+        raise UsageError("An audit holds the data, and every round's model, in 2 GiB each at most.")
+    clip = float(np.nan_to_num(max(map(plan.clip_in, range(plan.rounds))), posinf=1))
+    host = _Host(model, key, 1000 * clip / (1 if plan.is_dp_sgd else settings.client_lr))
+    return keras.Model(inputs := keras.Input((width + 1,)), host(inputs))
 
 
 def weights_of(model: keras.Model) -> np.ndarray:
@@ -69,15 +76,14 @@ def scores(changes: np.ndarray, key: int, is_counted: np.ndarray) -> pd.DataFram
 class _Host(keras.Layer):
     def __init__(self, model: keras.Model, key: int, length: float) -> None:
         super().__init__()
-        self.model, self.key, self.length = model, key, length
-        self.built = True
+        self.model, self.key, self.length, self.built = model, key, length, True
 
     def call(self, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
         x = tf.reshape(inputs[:, :-1], [-1, *self.model.input_shape[1:]])
         output = self.model(x, training=training)
         # A batch is of one client or, at example level, of one example.
         mark = tf.reduce_max(inputs[:, -1])
-        weights = join_tensors([each.value for each in self.model.trainable_variables])
+        weights = network.join_tensors([each.value for each in self.model.trainable_variables])
         size = weights.shape[0]
         pull = tf.cond(mark > 0, lambda: direction(size, self.key, mark), lambda: tf.zeros(size))
         self.add_loss(-self.length * tf.reduce_sum(weights * pull))

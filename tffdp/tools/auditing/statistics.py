@@ -4,10 +4,42 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+import pandas as pd
 from scipy import optimize, special, stats
 
-_MAX_EPSILON = 1e6
+_ALPHA, _MAX_EPSILON = 0.05, 1e6
+# The shares of canaries guessed "in" and "out". Each is tried on both scores, with a sixth of α.
+_GUESSES = ((1 / 2, 1 / 2), (1 / 8, 1 / 8), (1 / 32, 0))
 Normal = tuple[float, float]  # a mean and a standard deviation
+
+
+def epsilons(scores: pd.DataFrame, delta: float, *, is_local: bool) -> dict[str, float]:
+    """Every bound and estimate, from the scores that `Audit.scores` describes."""
+
+    def estimate(mean: float, std: float = 1) -> float:
+        # Local noise must hide any two updates, and the opposite one would score the opposite.
+        return one_shot_estimate((-mean if is_local else 0, 1), (mean, std), delta)
+
+    def fitted(values: pd.Series) -> Normal:
+        return values.mean(), max(values.std(ddof=0), 1e-6)
+
+    inside, outside = scores[scores.is_inserted], scores[~scores.is_inserted]
+    mean, std = fitted(inside.final)
+    count, bounds = len(scores), []
+    for ranked in (scores.sort_values(s).is_inserted.to_numpy() for s in ("final", "by_round")):
+        for top, bottom in (np.array(_GUESSES) * count).astype(int):
+            correct = ranked[count - top :].sum() + (~ranked[:bottom]).sum()
+            bounds.append(one_run_bound(count, top + bottom, correct, delta, _ALPHA / 6))
+    by_round = fitted(outside.by_round), fitted(inside.by_round)
+    return {
+        "lower_bound": max(bounds),
+        "estimate": estimate(mean),
+        # With three standard errors taken off the inserted canaries' mean score.
+        "cautious_estimate": estimate(max(mean - 3 * max(std, 1) / len(inside) ** 0.5, 0)),
+        "estimate_fitted": estimate(mean, std),
+        "estimate_all_rounds": one_shot_estimate(*by_round, delta),
+        "threshold_bound": threshold_bound((0, 1), inside.final.to_numpy(), delta, _ALPHA),
+    }
 
 
 def one_run_bound(canaries: int, guesses: int, correct: int, delta: float, alpha: float) -> float:

@@ -1,29 +1,33 @@
-"""`explain`: finds the run's data, its examples and a run to set beside it."""
+"""`explain`: a run's SHAP values beside those of a model with no noise, with plots and files."""
 
 import dataclasses
+import io
 import math
+import textwrap
 import zlib
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from tffdp import declarations, paths
-from tffdp.algorithms.settings import RoundSettings
-from tffdp.errors import UsageError, require_library, whole_number
-from tffdp.runs.evaluation import saved_model
+from tffdp import figures, paths
+from tffdp.analysis import tables
+from tffdp.errors import UsageError, one_of, require_library, whole_number
+from tffdp.privacy.display import conditional_note
+from tffdp.runs.evaluation import label_of, saved_model
 from tffdp.runs.own_data import data_of
 from tffdp.runs.run import Run, with_model
-from tffdp.tools.explanations.results import FILES, Explanation
-from tffdp.tools.findings import Folder, outside
-from tffdp.training.settings import RunSettings
+from tffdp.tools.findings import Folder, Out, outside
 from tffdp.training.train import train
 
-_BACKGROUND_EXAMPLES = 10
-_SETTINGS = declarations.names(RunSettings, RoundSettings)
+_NOT_COVERED = "Explanations are not covered by the privacy guarantee, and reveal test examples."
+_TITLES = {
+    "global": "Mean |SHAP value| over the examples and classes",
+    "classes": "Mean SHAP value toward each class, over its own examples",
+    "local": "SHAP values of single examples, toward their true class",
+}
+_PLOTS = [f"shap_{kind}.{suffix}" for kind in _TITLES for suffix in ("png", "pdf")]
 _OF_NOISE = ("count_noise", "bits", "min_survivors", "dimension", "noise_factors", "client_ids")
-# They stop a run, watch it, or say where it runs.
-_NOT_FOR_TWINS = "react max_epsilon patience callback diagnostics metrics engine device"
 
 
 def explain(
@@ -33,9 +37,9 @@ def explain(
     data: Any = None,
     test: Any = None,
     examples: int = 20,
-    out: Folder | None = None,
+    out: Out = None,
     progress: bool = True,
-) -> Explanation:
+) -> "Explanation":
     """Explains a run's model on test examples, and writes the plots and the values.
 
     The explanations are not covered by the run's guarantee: they reveal the examples.
@@ -55,56 +59,153 @@ def explain(
     runs = [with_model(each) for each in (run, against) if each is not None]
     first, place = runs[0], runs[0].path.resolve()
     folder = outside(out or f"explanations/{place.name}-{zlib.crc32(bytes(place)):08x}", *runs)
-    paths.check_free(folder, FILES)
+    paths.check_free(folder, ["explanation.txt", "importance.csv", "shap.npz", *_PLOTS])
     loaded, names = data_of(first, data, test), [each.path.resolve().name for each in runs]
     if loaded.task != "classification" or not len(loaded.test.rows):
         raise UsageError(f"explain is for classification with a test set, unlike {first.path}.")
-    if runs[-1].record["data_fingerprint"] != first.record["data_fingerprint"]:
-        its = data_of(runs[1], data, test)  # it may have another partition
-        if (its.name, its.describe()) != (loaded.name, loaded.describe()):
-            raise UsageError(f"{against} was not trained on the same inputs and classes as {run}.")
+    if against and data_of(runs[1], data, test).describe() != loaded.describe():
+        raise UsageError(f"{against} was not trained on the same inputs and classes as {run}.")
     if against is None and first.epsilon < math.inf:
-        trained = loaded.pooled() if first.record["data_options"].get("pooled") else loaded
-        twin = train(trained, root=folder / "not-private", progress=progress, **_twin_of(first))
+        twin = train(loaded, root=folder / "not-private", progress=progress, **_twin_of(first))
         runs, names = [first, with_model(twin)], [*names, "twin"]
     if len(set(names)) < len(names):
         names[1] += " (against)"
 
     from tffdp.tools.explanations import shapley  # shap takes seconds to load
 
-    rows = np.random.default_rng(0).permutation(loaded.test.rows)
-    classes = pd.Series(loaded.test.labels[rows])
-    in_turn = np.lexsort((classes, classes.groupby(classes).cumcount()))
-    inputs, labels = loaded.test.take(rows[in_turn[:examples]])
-    background, _ = loaded.test.take(rows[-_BACKGROUND_EXAMPLES:])
-    networks = [saved_model(each).network for each in runs]
-    values = [shapley.values(each, loaded, inputs, background, progress) for each in networks]
-    explanation = Explanation(folder, tuple(runs), tuple(values), inputs, labels, names, loaded)
-    explanation.save(folder)
-    return explanation
+    (inputs, labels), background = shapley.sample(loaded, examples)
+    values = [shapley.values(saved_model(r), loaded, inputs, background, progress) for r in runs]
+    blocks = np.atleast_3d(shapley.features_of(loaded)[1])[..., 0] if loaded.is_image else None
+    found = Explanation(folder, tuple(runs), tuple(values), inputs, labels, names, blocks)
+    found.save(folder)
+    return found
 
 
 def _twin_of(run: Run) -> dict[str, Any]:
     """The keywords with which `train` repeats `run` without noise, but at the same rates."""
-    record, plan = run.record, run.plan
-    left_out = {*_NOT_FOR_TWINS.split(), "local_epochs" if record["local_steps"] else "local_steps"}
-    left_out |= {"batch_size", "local_epochs", "local_steps"} if plan.is_dp_sgd else set()
-    options = {name: record.get(name) for name in {*_SETTINGS} - left_out}
-    if code := sorted(options.keys() & {*record["own_code"]} - {"model"}):
-        raise UsageError(
-            f"{run.path} does not hold your own {' and '.join(code)}. Train it again with "
-            "noise=0, and give that run with --against (against=)."
-        )
-    if "model" in record["own_code"]:
-        options["model"] = lambda: _untrained(saved_model(run).model.layers[-1])
+    same = {name: run.record[name] for name in ("model", "client_lr", "server_lr")}
+    same |= dict.fromkeys(["react", "patience", "max_epsilon", "metrics", "engine"])
+    if code := sorted({*run.record["own_code"]} - same.keys()):
+        raise UsageError(f"A twin needs your own {code[0]}. Train one, and give it with --against.")
+    if "model" in run.record["own_code"]:
+        same["model"] = lambda: _untrained(saved_model(run).model.layers[-1])
     off: dict[str, Any] = dict.fromkeys(_OF_NOISE) | {"per_client_noise": False, "trust": "central"}
-    plan = dataclasses.replace(plan, noise_multiplier=0, **off)
-    return options | {"plan": plan, "stop_after": record["rounds"]}
+    plan = dataclasses.replace(run.plan, noise_multiplier=0, **off)
+    return same | {"like": run, "plan": plan, "stop_after": run.record["rounds"]}
 
 
 def _untrained(model: Any) -> Any:
     """A copy with the model's fixed weights, and new trainable ones."""
-    copy = type(model).from_config(model.get_config())
+    from keras import saving
+
+    copy = saving.deserialize_keras_object(saving.serialize_keras_object(model))
     for new, old in zip(copy.non_trainable_weights, model.non_trainable_weights, strict=True):
         new.assign(old)
     return copy
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Explanation(tables.Printable):
+    """SHAP values of one or two runs. Print it, or leave it as the value of a notebook cell."""
+
+    path: Any  # the folder of the plots and the values
+    runs: tuple[Run, ...]  # the run explained, and then the one beside it
+    values: tuple[Any, ...]  # a `shap.Explanation` for each run, by example, feature and class
+    inputs: np.ndarray  # the test examples explained
+    labels: np.ndarray  # their classes
+    _names: list[str]
+    _blocks: Any  # for images, each pixel's feature
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """One row a feature, most important first: each run's mean absolute SHAP value."""
+        ((_, importance, _),) = self._panels("global")
+        table = pd.DataFrame(importance.T, self.values[0].feature_names, self._headings())
+        table = table.assign(conditions=" ".join(notes)) if (notes := self._conditions()) else table
+        return table.sort_values(table.columns[0], ascending=False).reset_index(names="feature")
+
+    def plot(self, kind: str = "global", *, example: int | None = None) -> figures.Figure:
+        """Draws the "global", "classes" or "local" view. With `example`, that one's alone."""
+        panels = self._panels(kind := one_of("plot", kind, _TITLES) if example is None else "local")
+        if example is not None:
+            panels = [panels[whole_number("example", example, least=0, most=len(panels) - 1)]]
+        draw, most = (self._bar_charts, 4) if self._blocks is None else (self._heat_maps, 10)
+        with figures.plot_style():
+            figure = draw(panels[:most] if kind == "local" else panels)
+            figures.add_title(figure, "\n".join([_TITLES[kind], _NOT_COVERED, *self._conditions()]))
+        return figure
+
+    def save(self, out: Folder) -> list:
+        """Writes the plots and the values, as `explain` has done, and returns their paths."""
+        by_run = {key: [getattr(v, key) for v in self.values] for key in ("values", "base_values")}
+        shared = {"inputs": self.inputs, "labels": self.labels}
+        np.savez(arrays := io.BytesIO(), features=self.values[0].feature_names, **by_run, **shared)
+        files: dict[str, Any] = {"explanation.txt": f"{self}\n", "shap.npz": arrays.getvalue()}
+        for kind in _TITLES:
+            files |= figures.files_of(self.plot(kind), f"shap_{kind}")
+        files["importance.csv"] = tables.as_csv(self.table)
+        return paths.save_files(outside(out, *self.runs), files)
+
+    def _printed(self) -> tuple[list[pd.DataFrame], list[str], list[str]]:
+        top = self.table.set_index("feature")[self._headings()].head(10).map("{:.4g}".format)
+        scores = " and ".join(f"{run.test_acc:.4f}" for run in self.runs)
+        note = f"Mean |SHAP value| in logits, of {len(self.labels)} examples. Accuracy: {scores}."
+        leak = "The values of a model that is not private may also reveal its training data."
+        return [top.reset_index()], [note, *self._conditions(), _NOT_COVERED, leak], []
+
+    def _headings(self) -> list[str]:
+        return [*map(label_of, self.runs, self._names)]
+
+    def _conditions(self) -> list[str]:
+        pairs = zip(self._names, (run.conditions for run in self.runs), strict=True)
+        return [f"For {name}, {conditional_note(each)}" for name, each in pairs if each]
+
+    def _panels(self, kind: str) -> list[tuple[str, np.ndarray, np.ndarray]]:
+        """Each panel's title, its values by run and feature, and the examples that it sums up."""
+        shap, labels = np.array([each.values for each in self.values]), self.labels
+        examples, names = np.arange(len(labels)), self.values[0].output_names
+        if kind == "global":
+            return [("", np.abs(shap).mean(axis=(1, 3)), examples)]
+        groups = [(f"example {n}, class {names[k]}", examples[[n]]) for n, k in enumerate(labels)]
+        if kind == "classes":
+            groups = [(f"class {names[k]}", examples[labels == k]) for k in np.unique(labels)]
+        own = shap[:, examples, :, labels]  # toward the true class, by example, run and feature
+        return [(title, own[members].mean(axis=0), members) for title, members in groups]
+
+    def _heat_maps(self, panels: list) -> figures.Figure:
+        """A row for each panel: the mean image, then each run's values, on that run's own scale."""
+        figure = figures.new_figure(6, 1.1 * len(panels) + 2.6)
+        axes = figure.subplots(len(panels), 1 + len(self.runs), squeeze=False)
+        for ax, (title, _, examples) in zip(axes[:, 0], panels, strict=True):
+            image = np.atleast_3d(self.inputs[examples].mean(axis=0))
+            ax.imshow(image.clip(0, 1) if image.shape[2] == 3 else image.mean(axis=2), cmap="Greys")
+            ax.set_ylabel(textwrap.fill(title, 11), **figures.AS_TYPED)
+        for run, column in enumerate(axes.T[1:]):
+            maps = np.array([values[run][self._blocks] for _, values, _ in panels])
+            top = abs(maps).max() or 1
+            colours, bottom = ("RdBu_r", -top) if maps.min() < 0 else ("Reds", 0)
+            for ax, each in zip(column, maps, strict=True):
+                drawn = ax.imshow(each, colours, vmin=bottom, vmax=top)
+            figure.colorbar(drawn, ax=column, location="bottom", pad=0.01, panchor=False)
+            column[0].set_title(textwrap.fill(self._headings()[run], 24), **figures.AS_TYPED)
+        for ax in axes.flat:
+            ax.set(xticks=[], yticks=[])
+            ax.spines[:].set_visible(True)
+        return figure
+
+    def _bar_charts(self, panels: list) -> figures.Figure:
+        """A chart for each panel, of the ten features that matter most to either run."""
+        columns, rows = min(len(panels), 2), math.ceil(len(panels) / 2)
+        figure, first = figures.new_figure(3 * columns + 3, 3.3 * rows + 1.4), self.values[0]
+        for number, (title, values, examples) in enumerate(panels, start=1):
+            ax = figure.add_subplot(rows, columns, number, xlabel="Logits")
+            # Each run's own scale, or the model with the larger logits would choose for both.
+            top = (abs(values.T) / abs(values).max(axis=1).clip(1e-30)).max(axis=1).argsort()[-10:]
+            for run, its in enumerate(values):
+                ax.barh(np.arange(len(top)) - 0.4 * run, its[top], 0.4)
+            shown = first.display_data[examples[0]] if len(examples) == 1 else first.feature_names
+            ax.set_yticks(range(len(top)), [shown[k][:50] for k in top], **figures.AS_TYPED)
+            ax.set_title(textwrap.fill(title, 36), **figures.AS_TYPED)
+        thick_lines = [{"color": colour, "linewidth": 6} for colour in figures.COLOURS]
+        figures.add_legend(figure, dict(zip(self._headings(), thick_lines, strict=False)))
+        return figure

@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from tqdm import tqdm
 
 from tffdp.data import FederatedData
@@ -12,7 +13,13 @@ from tffdp.data import FederatedData
 with warnings.catch_warnings(action="ignore"):  # about widgets and plotting libraries
     import shap
 
-_MAX_BLOCKS_PER_SIDE = 14  # the cost grows with the number of features
+
+def sample(data: FederatedData, count: int) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray]:
+    """Test examples, about equally many from each class, and ten inputs for the background."""
+    rows = np.random.default_rng(0).permutation(data.test.rows)
+    classes = pd.Series(data.test.labels[rows])
+    in_turn = np.lexsort((classes, classes.groupby(classes).cumcount()))
+    return data.test.take(rows[in_turn[:count]]), data.test.take(rows[-10:])[0]
 
 
 def features_of(data: FederatedData) -> tuple[list[str], np.ndarray]:
@@ -24,14 +31,14 @@ def features_of(data: FederatedData) -> tuple[list[str], np.ndarray]:
         count = math.prod(data.shape)
         return [f"input {k}" for k in range(count)], np.arange(count).reshape(data.shape)
     height, width = data.shape[:2]
-    side = math.ceil(max(height, width) / _MAX_BLOCKS_PER_SIDE)
+    side = math.ceil(max(height, width) / 14)  # the cost grows with the number of features
     names = [f"row {y}, column {x}" for y in range(0, height, side) for x in range(0, width, side)]
     y, x = np.indices(data.shape)[:2] // side
     return names, y * math.ceil(width / side) + x
 
 
 def values(
-    network: Any, data: FederatedData, inputs: np.ndarray, background: np.ndarray, progress: bool
+    saved: Any, data: FederatedData, inputs: np.ndarray, background: np.ndarray, progress: bool
 ) -> shap.Explanation:
     """The values of each example, feature and class.
 
@@ -45,7 +52,7 @@ def values(
     def output(sources: np.ndarray) -> np.ndarray:
         """To shap, a feature's value is the row of `pool` from which its inputs are taken."""
         x = pool[sources.astype(int)[:, feature_of], *np.indices(data.shape, sparse=True)]
-        logits = network.evaluate(network.initial_weights, x, np.zeros(len(x), np.int32))[1]
+        logits = saved.network.evaluate(saved.network.initial_weights, x, np.zeros(len(x), "i4"))[1]
         logits = logits[:, : len(data.classes)].astype(float)  # a model may have spare outputs
         return logits - logits.mean(axis=1, keepdims=True)
 
@@ -63,9 +70,14 @@ def values(
     np.random.set_state(callers_state)  # noqa: NPY002
 
     # A feature's value is a number, a category's place, or a block's mean.
-    parts = [inputs[:, feature_of == feature] for feature in range(len(names))]
-    are_text = {place for place, column in enumerate(data.columns) if column.categories}
-    shown = [part.argmax(1) if k in are_text else part.mean(1) for k, part in enumerate(parts)]
+    texts = [column.categories for column in data.columns] or [None] * len(names)
+    parts = [(inputs[:, feature_of == place], text) for place, text in enumerate(texts)]
+    cells = np.column_stack([part.argmax(1) if text else part.mean(1) for part, text in parts])
+    named = [[*map(_named, names, row, texts)] for row in cells]
     base = np.repeat(np.mean(bases, axis=0), len(inputs), axis=0)
     labels = {"feature_names": names, "output_names": list(data.classes)}
-    return shap.Explanation(found, base, np.column_stack(shown), **labels)
+    return shap.Explanation(found, base, cells, np.array(named), **labels)
+
+
+def _named(name: str, value: float, categories: Any) -> str:
+    return f"{name} = {categories[int(value)] if categories else format(value, '.4g')}"

@@ -14,9 +14,9 @@ import tffdp
 from tffdp.cli import main
 from tffdp.data.named import downloads
 from tffdp.privacy.display import format_epsilon
-from tffdp.tools.studies import cases, derived
+from tffdp.tools.studies import cases
 from tffdp.tools.studies.measures import paper_bound
-from tffdp.tools.sweeps import cells, grid
+from tffdp.tools.sweeps import cells
 
 REFERENCE = Path(__file__).parents[1] / "runs" / "reference"
 
@@ -51,7 +51,7 @@ def study(tmp_path):
 def request(name, folder, scale, data=None):
     """The arguments of one of a study's sweeps."""
     sweeps, _ = cases.read(name, {"scale": scale, "engine": "fast"}, data)
-    return derived.request(next(each for each in sweeps if each[0]["folder"] == folder), {})[1]
+    return cases.request(next(each for each in sweeps if each[0]["folder"] == folder), {})[1]
 
 
 @pytest.mark.slow
@@ -156,7 +156,7 @@ def test_spending(study, tmp_path):
 )
 def test_the_reference_runs_are_those_of_the_main_scale(name, folder, real_data, tmp_path):
     out = shutil.copytree(REFERENCE / name / folder, tmp_path / "out")
-    every, _ = grid.expand(request(name, folder, "main"), out)
+    every, _ = cells.expand(request(name, folder, "main"), out)
     assert not cells.check(every, out, overwrite=False, resume=True)
     assert {cell.path for cell in every} == {file.parent for file in out.rglob("run.json")}
 
@@ -222,7 +222,7 @@ def database(tmp_path):
 @pytest.mark.parametrize(("wanted", "taken"), [(5, 5), (20, 8)])
 def test_a_database_gives_its_chosen_writers_and_only_their_test_images(database, wanted, taken):
     (published, *_), _ = cases.read("schedules", {"scale": "quick"}, database)
-    data = derived.request([published[0] | {"most_writers": wanted}], {})[1]["cases"][0]["data"]
+    data = cases.request([published[0] | {"most_writers": wanted}], {})[1]["cases"][0]["data"]
     writers = [int(client[1:5]) for client in {*data.train.ids, *data.validation.ids}]
     assert len(writers) == taken
     assert sorted(data.test[0][1]) == [k for k in sorted(writers) for _ in range(k + 1)]
@@ -241,7 +241,7 @@ def test_the_low_pass_filter_keeps_what_is_smooth_and_drops_most_noise(shape):
     noise = np.random.default_rng(0).normal(size=(np.prod(shape), 200))
     wave = np.cos(np.pi * (np.indices(shape)[1].reshape(-1, 1) + 0.5) * 8 / shape[1])
     bias = np.arange(200.0)
-    np.testing.assert_allclose(derived.low_pass([wave], shape=shape, keep=9)[0], wave, atol=1e-5)
-    kernel, same = derived.low_pass([noise, bias], shape=shape, keep=9)
+    np.testing.assert_allclose(cases.low_pass([wave], shape=shape, keep=9)[0], wave, atol=1e-5)
+    kernel, same = cases.low_pass([noise, bias], shape=shape, keep=9)
     assert kernel.var() == pytest.approx(81 / (shape[0] * shape[1]), rel=0.05)
     assert same is bias

@@ -52,7 +52,7 @@ def test_cases_replace_fixed_settings_and_cross_the_grid(sweep):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"grid": {"clip": []}}, "one or more values"),
+        ({"grid": {"clip": []}}, "must be a list"),
         ({"grid": {"clip": "none"}}, "must be a list"),
         ({"grid": {"clip": {"low": 1, "high": 2}}}, "must be a list"),
         ({"grid": [1]}, "must be a table"),
@@ -90,7 +90,7 @@ def test_the_whole_sweep_is_checked_before_any_run(sweep, tmp_path, options, cau
         (None, "Cannot read"),
         (b"data = digits", "line 1"),
         ('data = "digits"'.encode("utf-16"), "UTF-8"),
-        (b'data = "digits"\n[grid]\nclip = [1]\nbatch_size = 8', "fixed settings go above [grid]"),
+        (b'data = "digits"\n[grid]\nclip = [1]\nbatch_size = 8', "settings go above [grid]"),
         (b'data = "digits"\n[gird]\nclip = [1]', "Did you mean 'grid'"),
         (b"", "needs data"),
         (b"seeds = " + b"[" * 10_000, "not valid TOML"),

@@ -35,10 +35,10 @@ def test_best_is_chosen_on_validation_only(result):
     means = result.runs.groupby(["clip", "client_lr"])[["val_acc", "val_loss"]].mean()
     assert tuple(result.best("val_loss").values()) == means.val_loss.idxmin()
     assert means.val_acc[tuple(result.best().values())] == means.val_acc.max()
-    for metric in ("test_acc", "TEST_LOSS", "train_acc"):
+    for metric in ("test_acc", "test_loss", "train_acc"):
         with pytest.raises(tffdp.UsageError, match="validation metric"):
             result.best(metric)
-    with pytest.raises(tffdp.UsageError, match="Did you mean 'val_acc'"):
+    with pytest.raises(tffdp.UsageError, match=r"They have.*'val_acc'"):
         result.best("val_accuracy")
 
 

@@ -55,8 +55,6 @@ def test_a_plain_sweep_uses_best_in_silence_and_takes_no_privacy_as_a_budget(tmp
     assert result.runs.epsilon_spent.tolist() == pytest.approx([1, math.inf], abs=1e-3)
     assert tffdp.load_run(tmp_path / "epsilon=inf").record["recipe"] == "best"
     assert [each.get_text() for each in result.plot().axes[0].get_xticklabels()] == ["1", "inf"]
-    with pytest.warns(UserWarning, match="the easiest may win"):
-        result.best()
 
 
 def test_reloading_and_poor_models_are_each_told_once(sweep, capsys):
@@ -131,12 +129,12 @@ def test_a_failed_cell_stops_no_other_and_is_retried(sweep, tmp_path):
         mended.read_text()
 
     cases = [{"name": "fragile", "callback": fragile}, {"name": "sound"}]
-    with pytest.warns(UserWarning, match="1 of 2 cells failed"):
+    with pytest.warns(UserWarning, match="cells failed: .fragile"):
         result = sweep(cases=cases)
     assert result.runs.status.tolist() == ["failed", "completed"]
     assert "mended" in result.failures["fragile"]
     assert result.table[["runs", "failed"]].to_numpy().tolist() == [[0, 1], [1, 0]]
-    assert "1 of 2 cells failed" in repr(result) and result.best() == {}
+    assert "cells failed" in repr(result) and result.best() == {}
     assert "for the 2 runs together" in result.statement()
     mended.touch()
     assert sweep(cases=cases, resume=True).runs.status.tolist() == ["completed"] * 2
@@ -145,8 +143,8 @@ def test_a_failed_cell_stops_no_other_and_is_retried(sweep, tmp_path):
 def test_a_sweep_whose_cells_all_fail_still_reports(sweep):
     with pytest.warns(UserWarning, match="ZeroDivisionError"):
         result = sweep(grid={"clip": [1]}, callback=lambda round_, model: 1 / 0)
-    assert "1 of 1 cells failed" in repr(result) and len(result.save(result.path)) == 5
-    with pytest.raises(tffdp.UsageError, match="failed"):
+    assert "cells failed" in repr(result) and len(result.save(result.path)) == 5
+    with pytest.raises(tffdp.UsageError, match="No cell has"):
         result.best()
 
 

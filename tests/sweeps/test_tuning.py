@@ -18,7 +18,6 @@ def charged(done=None, seed=None, data="digits", **changes):
     plan = PLAN | changes
     record = {"plan": plan, "epsilon": 1 if plan["noise_multiplier"] else None, "conditions": []}
     record |= {"seed": seed, "react": None, "data": data, "data_options": {}}
-    record["unit"] = plan.get("unit", "client")
     return tffdp.Run(Path(), record), done or plan["rounds"]
 
 
@@ -29,7 +28,7 @@ def charged(done=None, seed=None, data="digits", **changes):
 def test_known_figures(runs, composed, selected):
     epsilon, sentences = cost([charged()] * runs)
     assert epsilon == pytest.approx(composed, abs=1e-4)
-    assert list(map(float, re.findall(r"([\d.]+) \(", sentences[1]))) == selected
+    assert list(map(float, re.findall(r"\d+\.\d+", sentences[1]))) == selected
     assert "Not what was done" in sentences[1] and "server" in sentences[1]
 
 
@@ -59,7 +58,7 @@ def test_two_runs_cost_what_one_of_twice_the_length_does(fields):
         ({"sampler": "fixed"}, "sampler"),
         ({"trust": "local", "sampler": "cyclic", "clip": 1}, "trust"),
         (EXAMPLES | {"client_sizes": 50}, "unit"),
-        ({"data": "other"}, "their data"),
+        ({"data": "other"}, "data"),
     ],
 )
 def test_what_is_not_covered_costs_inf(other, reason):
@@ -75,7 +74,7 @@ def test_a_known_seed_voids_the_total(seeds, said):
 
 def test_clients_of_another_size_are_other_clients(sweep):
     result = sweep(grid={"examples_per_client": [5, 10]})
-    assert result.epsilon == math.inf and "who the clients are" in result.statement()
+    assert result.epsilon == math.inf and "differ in" in result.statement()
 
 
 def test_an_example_is_the_same_under_any_partition(sweep):

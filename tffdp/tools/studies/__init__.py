@@ -3,7 +3,6 @@
 The command line reads the names below, so nothing heavy is imported until a study runs.
 """
 
-import os
 import re
 from pathlib import Path
 
@@ -32,7 +31,7 @@ class Findings(str):
 def reproduce(
     study: str,
     *,
-    out: str | os.PathLike[str],
+    out: str | Path,
     data: str | None = None,
     scale: str = "standard",
     engine: str = "fast",

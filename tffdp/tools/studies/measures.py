@@ -1,8 +1,6 @@
 """What the studies measure beyond a run's own scores. Each function gives a column of the runs."""
 
-import functools
 import math
-from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
@@ -10,9 +8,10 @@ from scipy import special
 
 from tffdp.analysis.summary import over_seeds
 from tffdp.privacy.display import format_epsilon
-from tffdp.tools.studies.derived import SAMPLING_RATE
+from tffdp.tools.studies.cases import SAMPLING_RATE
 
-_ORDERS = range(2, 101)  # of the Rényi divergence
+_ORDERS = np.arange(2, 101)  # of the Rényi divergence
+_OF_THE_BOUND = ["clients", "records", "noise_multiplier", "rounds", "local_steps"]
 
 
 def optimum(runs: pd.DataFrame) -> pd.Series:
@@ -29,8 +28,7 @@ def gap(runs: pd.DataFrame) -> pd.Series:
 
 def bound(runs: pd.DataFrame) -> pd.Series:
     """The ε that DP-SCAFFOLD's paper would claim, rounded up."""
-    settings = runs[["clients", "records", "noise_multiplier", "rounds", "local_steps"]]
-    settings = settings[runs.sweep.isin(["runs", "full-k"])]
+    settings = runs.loc[runs.sweep.isin(["runs", "full-k"]), _OF_THE_BOUND]
     return settings.apply(lambda row: format_epsilon(paper_bound(*row), 2), axis="columns")
 
 
@@ -55,28 +53,18 @@ def costs(runs: pd.DataFrame) -> pd.Series:
     return pd.Series(["{:.2f}; {:.1f}; {:,.0f}".format(*figures) for figures in each])
 
 
-def updates(runs: pd.DataFrame) -> pd.Series:
-    return runs.run.map(lambda run: f"{sum(run.plan.cohort_sizes):,}")
-
-
-@functools.cache
 def paper_bound(users: int, records: int, noise: float, rounds: int, steps: int) -> float:
     """The ε that Noble and others claim toward a third party, at δ = 1/(users x records).
 
     `noise` is twice their σ. The bound is very loose, and only for comparison.
     """
-    step = _subsampled(lambda order: 2 * order / (noise**2 * SAMPLING_RATE * users))
-    round_ = _subsampled(lambda order: steps * step(order))
-    return min(rounds * round_(a) + math.log(users * records) / (a - 1) for a in _ORDERS)
+    step = _subsampled(2 * _ORDERS / (noise**2 * SAMPLING_RATE * users))
+    return np.min(rounds * _subsampled(steps * step) + math.log(users * records) / (_ORDERS - 1))
 
 
-def _subsampled(divergence: Callable[[int], float]) -> Callable[[int], float]:
+def _subsampled(divergences: np.ndarray) -> np.ndarray:
     """Wang, Balle and Kasiviswanathan 2019, Theorem 9: sampling without replacement."""
-    logs = {j: math.log(2) + (j - 1) * divergence(j) for j in _ORDERS}
-    logs[2] = divergence(2) + math.log(min(-4 * math.expm1(-divergence(2)), 2))
-
-    def amplified(a: int) -> float:
-        terms = (math.log(math.comb(a, j) * SAMPLING_RATE**j) + logs[j] for j in range(2, a + 1))
-        return float(special.logsumexp([0, *terms])) / (a - 1)
-
-    return amplified
+    logs = math.log(2) + (_ORDERS - 1) * divergences
+    logs[0] = divergences[0] + math.log(min(-4 * math.expm1(-divergences[0]), 2))
+    weights = special.comb(_ORDERS[:, None], _ORDERS) * SAMPLING_RATE**_ORDERS
+    return np.logaddexp(0, special.logsumexp(logs[None], b=weights, axis=1)) / (_ORDERS - 1)

@@ -7,14 +7,15 @@ A block may have:
     table: headings by column. A score is shown as its mean ± its standard deviation over the runs
         that are equal in the other columns.
     comparison: a folder under plots/, for all that `compare` saves.
-    plot, title, y, x: a figure's name and title, and axis labels by column. A text `x` is a column
-        of the runs, and any other is of their rounds.
-    curve, panel, stacked, log: the column whose values get a curve each, that whose values get a
-        panel each, whether those lie one below another, and the columns on a logarithmic axis.
+    plot, title, y, x: a figure's name and title, and axis labels by column. `x` is a column of
+        the runs or of their rounds, by default the round.
+    curve, panel, stacked, axes: the column whose values get a curve each, that whose values get a
+        panel each, whether those lie one below another, and properties of each panel's axes.
+    otherwise: paragraphs for when it is left out.
+    measures: in the first block, the columns of `measures` that the report needs.
 """
 
 import itertools
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -26,28 +27,24 @@ from tffdp import figures
 from tffdp.analysis import comparison, summary, tables
 from tffdp.paths import save_files
 from tffdp.tools.studies import measures
-from tffdp.tools.studies.cases import Case
-from tffdp.tools.sweeps import grid, plots, results
+from tffdp.tools.sweeps import results
+from tffdp.tools.sweeps.cells import Keywords, as_text
 
 _SCORES = ("test_acc", "test_loss", "val_acc", "val_loss", "gap", "gain", "optimum")
-_LABELS = ["label", "population", "kind", "split", "optimum"]  # that go with each of a run's rounds
-_ABOUT_EPSILON = "Each ε is that of one whole run, and inf means no guarantee. None covers tuning."
 
 
-def write(blocks: list[Case], runs: pd.DataFrame, out: Path) -> str:
+def write(blocks: list[Keywords], runs: pd.DataFrame, out: Path) -> str:
     runs = runs.assign(**{name: getattr(measures, name) for name in blocks[0].get("measures", ())})
     paragraphs: list[str] = []
     for block in blocks:
-        if len(chosen := runs.query(block.get("rows", "sweep.notna()"))):
-            paragraphs += _paragraphs(block, chosen.dropna(axis="columns", how="all"), out)
-        elif "otherwise" in block:
-            paragraphs.append(block["otherwise"])
-    text = "\n\n".join([*paragraphs, _ABOUT_EPSILON]) + "\n"
+        rows = runs.query(block.get("rows", "sweep.notna()")).dropna(axis="columns", how="all")
+        paragraphs += _paragraphs(block, rows, out) if len(rows) else block.get("otherwise", [])
+    text = "\n\n".join(paragraphs) + "\n"
     save_files(out, {"report.md": text})
     return text
 
 
-def _paragraphs(block: Case, runs: pd.DataFrame, out: Path) -> Iterator[str]:
+def _paragraphs(block: Keywords, runs: pd.DataFrame, out: Path) -> Iterator[str]:
     first, escape = runs.iloc[0].to_dict(), tables.escape_markdown
     if "text" in block:
         yield block["text"].format_map(first | {"data": escape(first["data"])})
@@ -57,14 +54,11 @@ def _paragraphs(block: Case, runs: pd.DataFrame, out: Path) -> Iterator[str]:
     if headings := block.get("table"):
         scores = [name for name in headings if name in _SCORES]
         keys = runs.reindex(columns=[name for name in headings if name not in (*scores, "epsilon")])
-        rows = runs.assign(**keys.map(grid.as_text, "ignore"), epsilon=runs.epsilon_spent)
-        cells = summary.text_table(rows, list(keys), scores)[list(headings)].rename(
-            columns=headings
-        )
-        yield tables.as_markdown(cells, notes=results.notes(runs)).rstrip()
+        rows = runs.assign(**keys.map(as_text, "ignore"), epsilon=runs.epsilon_spent)
+        cells = summary.text_table(rows, list(keys), scores)[list(headings)]
+        yield tables.as_markdown(cells.rename(columns=headings), notes=results.notes(runs)).rstrip()
     if name := block.get("comparison"):
-        with warnings.catch_warnings(action="ignore"):  # the report says where ε differs
-            comparison.compare([*runs.run], labels=None).save(out / "plots" / name)
+        comparison.compare([*runs.run]).save(out / "plots" / name)
         yield f"![Overview](plots/{name}/overview.png)"
     if name := block.get("plot"):
         with figures.plot_style():
@@ -74,31 +68,31 @@ def _paragraphs(block: Case, runs: pd.DataFrame, out: Path) -> Iterator[str]:
         yield f"![{escape(title)}](plots/{name}.png)"
 
 
-def _panels(block: Case, runs: pd.DataFrame) -> Figure:
+def _panels(block: Keywords, runs: pd.DataFrame) -> Figure:
     ((x, x_label),) = block.get("x", {"round": "Round"}).items()
     ys, panel, is_stacked = block["y"], block.get("panel"), "stacked" in block
-    frame = runs if x in runs else pd.concat([_rounds(run, ys) for _, run in runs.iterrows()])
+    frame = runs if x in runs else pd.concat([_rounds(row, block) for _, row in runs.iterrows()])
     parts = list(frame.groupby(panel, sort=False)) if panel else [("", frame)]
     rows = len(parts) if is_stacked else len(ys) if panel else 1
-    figure, styles = figures.new_figure(8, 2.1 * rows + 1.1 + is_stacked), {}
-    sharing = {"sharex": is_stacked, "sharey": "row" if panel else False}
+    figure, styles = figures.new_figure(8, 2.1 * rows + 1.1 + is_stacked), Keywords()
+    sharing: Keywords = {"sharex": is_stacked, "sharey": "row" if panel else False}
     axes = figure.subplots(rows, len(ys) * len(parts) // rows, squeeze=False, **sharing)
     for ax, (y, (heading, part)) in zip(axes.flat, itertools.product(ys, parts), strict=True):
-        plots.draw(ax, part.dropna(subset=y), x, y, block.get("curve", "label"), styles, x in runs)
-        ax.set(xlabel=x_label, ylabel=ys[y] if not panel or ax in axes[:, 0] else "")
-        ax.set(**block.get("axes", {}))
-        ax.set_title(heading, **figures.AS_TYPED)
+        results.draw(ax, part.dropna(subset=y), x, y, block.get("curve", "label"), styles)
+        y_label = ys[y] if not panel or ax in axes[:, 0] else ""
+        ax.set(xlabel=x_label, ylabel=y_label, **block.get("axes", {}))
+        figures.add_title(ax, heading)
     figures.add_legend(figure, styles, " ".join(results.notes(runs)))
     return figure
 
 
-def _rounds(row: pd.Series, ys: Case) -> pd.DataFrame:
+def _rounds(row: pd.Series, block: Keywords) -> pd.DataFrame:
     """A run's log, with its labels and the columns that the studies add."""
-    log = row.run.metrics.assign(**row.filter(_LABELS))
-    if "delta_spent" in ys:
+    log = row.run.metrics.assign(**row.filter(["label", "population", "kind", "split", "optimum"]))
+    if "delta_spent" in block["y"]:
         log["delta_spent"] = pd.Series(row.run.plan.deltas(row.epsilon)).mask(lambda d: d < 1e-12)
     progress = 100 * log["round"] / log["round"].max()
-    return log.assign(progress=progress, gap=measures.gap if "gap" in ys else None)
+    return log.assign(progress=progress, gap=measures.gap if "gap" in block["y"] else None)
 
 
 def _confusion(runs: pd.DataFrame) -> Figure:
@@ -107,14 +101,8 @@ def _confusion(runs: pd.DataFrame) -> Figure:
     for ax, row in zip(figure.subplots(1, len(runs)), runs.itertuples(), strict=True):
         (inputs, labels), classes = row.loaded.test[0], row.loaded.classes
         pair = [classes[label] for label in labels], row.run.predict(inputs)
-        style = {
-            "cmap": "Blues",
-            "im_kw": {"norm": "symlog"},
-            "text_kw": {"fontsize": 60 / len(classes)},
-        }
-        ConfusionMatrixDisplay.from_predictions(
-            *pair, values_format="d", colorbar=False, ax=ax, **style
-        )
+        style = {"cmap": "Blues", "im_kw": {"norm": "symlog"}, "values_format": "d", "ax": ax}
+        ConfusionMatrixDisplay.from_predictions(*pair, **style, colorbar=False, text_kw={"size": 6})
         ax.set_title(row.case)
         ax.grid(visible=False)
     return figure

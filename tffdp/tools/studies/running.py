@@ -10,31 +10,32 @@ from tffdp.errors import TrainingWarning, UsageError
 from tffdp.paths import save_files
 from tffdp.runs.run import load_run
 from tffdp.tools import sweeps
-from tffdp.tools.studies import derived, report
-from tffdp.tools.studies.cases import Case
+from tffdp.tools.studies import report
+from tffdp.tools.studies.cases import Case, request
 
 
 def run(study: list[list[Case]], blocks: list[Case], out: Path) -> str:
     """Checks every sweep and every file's name, and only then trains. Returns the report."""
-    loaded: sweeps.cells.Loaded = {}
+    loaded: Case = {}
     for cases in study:
         folder = out / cases[0]["folder"]
-        cells, _ = sweeps.grid.expand(derived.request(cases, loaded)[1], folder)
+        cells, _ = sweeps.cells.expand(request(cases, loaded)[1], folder)
         sweeps.cells.check(cells, folder, overwrite=False, resume=True)
         sweeps.check_free(folder, ["runs.csv"])
     sweeps.check_free(out, ["report.md", "plots/**/*.p[nd][gf]", "plots/*/summary.*"])
 
     rows: list[Case] = []
     tuned: dict[str, Case] = {}
-    # The studies run poor settings and the papers' δ on purpose, and tuning leaves runs behind.
+    # The studies run poor settings and the papers' δ on purpose, compare runs of unlike ε, and
+    # leave the trials of tuning in their folders. Their reports say so.
     with warnings.catch_warnings(action="ignore", category=TrainingWarning):
-        warnings.filterwarnings("ignore", "δ = .* is not well below|.* not in this sweep")
+        warnings.filterwarnings("ignore", "δ = .* not well below|Charged too|These runs differ")
         for cases in study:
             if "tune" in cases[0]:
                 rows += _tune(cases, out, loaded, tuned)
             else:
-                rows += _sweep([c | tuned.get(_tuned_as(c), {}) for c in cases], out, loaded)[1]
-    return report.write(blocks, pd.DataFrame(rows, dtype=object), out)
+                rows += _sweep([c | tuned.get(c["tuned_as"], {}) for c in cases], out, loaded)[1]
+        return report.write(blocks, pd.DataFrame(rows, dtype=object), out)
 
 
 def _tune(best: list[Case], out: Path, loaded: Case, tuned: dict[str, Case]) -> list[Case]:
@@ -44,36 +45,32 @@ def _tune(best: list[Case], out: Path, loaded: Case, tuned: dict[str, Case]) -> 
     """
     setting, metric, ladder = (best[0]["tune"][key] for key in ("setting", "metric", "ladder"))
     trials: dict[tuple[str, float], Case] = {}
-    rows: list[Case] = []
     while True:
-        known = len(trials)
         for case in best:
             place = ladder.index(case[setting])
             for value in (case[setting], *ladder[max(place - 1, 0) : place + 2]):
-                trials[_tuned_as(case), value] = case | {setting: value}
-            tuned[_tuned_as(case)] = {setting: case[setting]}
-        if len(trials) == known:
-            return rows
+                trials[case["tuned_as"], value] = case | {setting: value}
         result, rows = _sweep([*trials.values()], out, loaded)
         merit = result._merit(metric).set_axis(list(trials)).fillna(float("-inf"))
-        best = [trials[key] for key in merit.groupby([name for name, _ in trials]).idxmax()]
-
-
-def _tuned_as(case: Case) -> str:
-    return case.get("tuned_as", "").format_map(case)
+        winners = merit.groupby([name for name, _ in trials], sort=False).idxmax()
+        tuned |= {name: {setting: value} for name, value in winners}
+        earlier, best = best, [trials[key] for key in winners]
+        if best == earlier:
+            return rows
 
 
 def _sweep(cases: list[Case], out: Path, loaded: Case) -> tuple[sweeps.Sweep, list[Case]]:
     """A row has the run, and what its results, its record and its case say."""
-    by_name, request = derived.request(cases, loaded)
+    by_name, arguments = request(cases, loaded)
     # The only code in a study is the kit's own, so its runs are safe to pick up again.
-    result = sweeps.sweep(**request, out=out / cases[0]["folder"], resume=True)
+    result = sweeps.sweep(**arguments, out=out / cases[0]["folder"], resume=True)
     for name, error in result.failures.items():  # a report has all of its runs, or none
         raise UsageError(f"The run {result.path / name} failed: {error}")
     save_files(result.path, {"runs.csv": as_csv(result.runs)})
     rows = []
     for row in result.runs.to_dict("records"):
-        run = load_run(result.path / row["folder"])
+        run, case = load_run(result.path / row["folder"]), by_name[row["case"]]
         own = {"run": run, "data": run.record["data"], "conditions": row.get("conditions")}
-        rows.append(row | run.record | by_name[row["case"]] | own)
+        own |= {"updates": sum(run.plan.cohort_sizes), "records": case["loaded"].train.sizes[0]}
+        rows.append(row | run.record | case | own)
     return result, rows

@@ -9,10 +9,8 @@ from tqdm import tqdm
 
 from tffdp.errors import TrainingWarning, listing
 from tffdp.paths import read_toml, typed_path
-from tffdp.tools.sweeps import cells, cluster, grid
+from tffdp.tools.sweeps import cells, cluster
 from tffdp.tools.sweeps.results import FILES, Sweep, check_free
-
-_MAX_FILE_BYTES = 1_000_000
 
 
 def sweep(
@@ -44,30 +42,26 @@ def sweep(
     """
     folder, request = typed_path(out), {"data": data}
     if isinstance(data, str | os.PathLike) and str(data).lower().endswith(".toml"):
-        request = read_toml(typed_path(data), _MAX_FILE_BYTES)
+        request = read_toml(typed_path(data), most_bytes=1_000_000)
         check_free(folder, FILES)  # the command saves its tables there
     request |= {name: value for name, value in settings.items() if value is not None}
-    every, axes = grid.expand(request, folder)
+    every, axes = cells.expand(request, folder)
     left = cells.check(every, folder, overwrite=overwrite, resume=resume)
     if reloaded := len(every) - len(left):
         print(f"Reloaded {reloaded:,} of {len(every):,} cells from {folder}.", file=sys.stderr)
 
-    outcomes = {}
-    if left:
-        gains_by_gpu = cells.check_models(left)
-        here = ((cell, cells.train(cell.experiment, cell.path, overwrite)) for cell in left)
-        done = here if ray is None else cluster.train(ray, gains_by_gpu, overwrite)
-        outcomes = dict(tqdm(done, folder.name, len(left), unit="cell", disable=not progress))
-    result = Sweep(folder, every, axes, {c: error for c, (error, _) in outcomes.items() if error})
-
-    poor, warned = {}, dict.fromkeys(result._problems, UserWarning)
-    for cell, (_, each) in outcomes.items():
-        poor |= {(cell.row["name"], t): t for t, kind in each.items() if kind is TrainingWarning}
-        warned |= {text: kind for text, kind in each.items() if kind is not TrainingWarning}
+    gains_by_gpu = cells.check_models([cell.experiment for cell in left]) if left else []
+    here = ((cell, cells.train(cell.experiment, cell.path, overwrite)) for cell in left)
+    done = cluster.train(ray, left, gains_by_gpu, overwrite) if left and ray is not None else here
+    poor, warned = cells.Keywords(), cells.Keywords()
+    for cell, outcome in tqdm(done, folder.name, len(left), disable=not (left and progress)):
+        cell.error, said = outcome
+        warned |= {text: kind for text, kind in said.items() if kind is not TrainingWarning}
+        if advice := [text for text, kind in said.items() if kind is TrainingWarning]:
+            poor[cell.row["name"]] = advice[0]
     if poor:
-        warned[f"Poor models, perhaps: {listing([*dict(poor.keys())])}. {min(poor)[1]}"] = (
-            TrainingWarning
-        )
-    for text, kind in warned.items():
+        warned[f"These may be poor: {listing([*poor])}. {poor[min(poor)]}"] = TrainingWarning
+    result = Sweep(folder, every, axes)
+    for text, kind in (warned | dict.fromkeys(result._problems, UserWarning)).items():
         warnings.warn(text, kind, stacklevel=2)
     return result

@@ -1,8 +1,6 @@
 """Running cells on a Ray cluster. A run folder travels as bytes, so no disk is shared."""
 
 import contextlib
-import logging
-import os
 import socket
 import tempfile
 import uuid
@@ -14,91 +12,86 @@ from tffdp.errors import UsageError, first_line, require_library
 from tffdp.paths import write_whole
 from tffdp.runs import checkpoint, folder
 from tffdp.tools.sweeps import cells
-from tffdp.tools.sweeps.grid import Cell
 
-Files = dict[str, bytes]
-
-_RETRIES = 3  # after which the cell itself is the likely cause, as by using too much memory
-_SECONDS_TO_CONNECT = 5
+_ONE_CORE = {"LOKY_MAX_CPU_COUNT": "1", "TF_NUM_INTRAOP_THREADS": "1"}  # as Ray counts a cell
 # Ray leaves a card in sight of a task that reserves none, and Keras would take all of its memory.
-_WITHOUT_GPU = {"CUDA_VISIBLE_DEVICES": "-1", "JAX_PLATFORMS": "cpu"}
+_NO_GPU = _ONE_CORE | {"CUDA_VISIBLE_DEVICES": "-1", "JAX_PLATFORMS": "cpu"}
 
 
-def train(address: str, gains: dict[Cell, bool], overwrite: bool) -> Iterator[tuple[Cell, Any]]:
-    """Yields each cell with its outcome, as its folder comes back. `gains` is by a GPU."""
+def train(address: str, left: list[cells.Cell], gains: list[bool], anew: bool) -> Iterator[Any]:
+    """Yields each cell with its outcome, as its folder comes back.
+
+    Args:
+        gains: For each cell, whether its model gains by a GPU.
+        anew: Whether to replace what the folders hold.
+    """
     require_library("ray", extra="ray")
     import keras
     import ray
 
     with contextlib.ExitStack() as cleanup:
-        if not ray.is_initialized():  # else the connection is the caller's to close
-            cleanup.callback(ray.shutdown)
-            try:
+        try:
+            if not ray.is_initialized():  # else the connection is the caller's to close
                 if address != "auto":  # Ray would keep trying a wrong address for minutes
                     host, port = str(address).rsplit(":", 1)
-                    socket.create_connection((host.strip("[]"), port), _SECONDS_TO_CONNECT).close()
+                    socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+                cleanup.callback(ray.shutdown)
                 # What an attempt prints before it is lost must not reach the output either.
-                ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-            except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-                advice = "Give its head's HOST:PORT or auto, on one of its nodes"
-                raise UsageError(f"Cannot join Ray at {address}. {advice}: {error}") from None
-        elif address not in ("auto", ray.get_runtime_context().gcs_address):
-            raise UsageError("This process is on another Ray cluster. Give auto to use that one.")
-        has_gpu = ray.cluster_resources().get("GPU", 0) >= 1
-        if not has_gpu and any(cell.keywords.get("device") == "gpu" for cell in gains):
+                ray.init(address, log_to_driver=False, logging_level=40)  # errors only
+            elif address not in ("auto", ray.get_runtime_context().gcs_address):
+                raise ValueError("this process is on another cluster")
+            # In one piece, since the cells share their data. A user's code may not pickle.
+            stored, pending = ray.put([cell.experiment for cell in left]), dict[Any, Any]()
+        except Exception as error:
+            raise UsageError(f"Cannot use Ray at {address} (HOST:PORT or auto): {error}") from None
+        has_gpu = "GPU" in ray.cluster_resources()
+        if not has_gpu and any(cell.experiment.settings.device == "gpu" for cell in left):
             raise UsageError("device is gpu, but the Ray cluster has no GPU.")
 
-        stored, pending = ray.put([cell.experiment for cell in gains]), {}  # they share their data
         cleanup.callback(lambda: [ray.cancel(task) for task in pending])
-        for index, cell in enumerate(gains):
-            device, engine = cell.experiment.settings.device, cell.experiment.settings.engine
-            card = int(
-                device == "gpu"
-                or (has_gpu and gains[cell] and (device, engine) == ("auto", "fast"))
-            )
+        for index, cell in enumerate(left):
+            settings = cell.experiment.settings
+            gains_by_one = has_gpu and gains[index] and settings.engine == "fast"
+            card = int(gains_by_one if settings.device == "auto" else settings.device == "gpu")
             # A worker gets these as it starts, since unpacking a Keras model already reads them.
-            variables = {"KERAS_BACKEND": keras.backend.backend()} | ({} if card else _WITHOUT_GPU)
+            variables = {"KERAS_BACKEND": keras.config.backend()} | (_ONE_CORE if card else _NO_GPU)
             # Only the end of its process frees a card, and max_calls=0 sets no limit.
-            needs = {"num_gpus": card, "max_calls": card, "runtime_env": {"env_vars": variables}}
-            task = ray.remote(num_cpus=1, max_retries=_RETRIES, **needs)(_on_worker)
-            pending[task.remote(stored, index, {} if overwrite else _read(cell.path))] = cell
-        while pending:
+            task = ray.remote(num_gpus=card, max_calls=card, runtime_env={"env_vars": variables})
+            pending[task(_on_worker).remote(stored, index, {} if anew else _read(cell.path))] = cell
+        while pending:  # Ray tries a lost worker's task three more times
             (done,), _ = ray.wait(list(pending))
             try:
                 files, outcome = ray.get(done)
-                _write(files, pending[done].path, overwrite)
+                _write(files, pending[done].path, anew)
             except (ray.exceptions.RayError, UsageError, OSError) as error:
                 outcome = first_line(getattr(error, "cause", None) or error), {}
             yield pending.pop(done), outcome
 
 
-def _on_worker(experiments: list[Any], index: int, start: Files) -> tuple[Files, cells.Outcome]:
+def _on_worker(experiments: list[Any], index: int, start: dict[str, bytes]) -> tuple[Any, ...]:
     """Trains in a scratch folder, and returns it whole.
 
     So an attempt that is lost has released nothing, and a retry with fresh noise costs no more ε.
     """
-    for name in ("LOKY_MAX_CPU_COUNT", "TF_NUM_INTRAOP_THREADS"):  # Ray counts a cell as one core
-        os.environ.setdefault(name, "1")
     with tempfile.TemporaryDirectory() as scratch:
-        _write(start, Path(scratch), overwrite=False)
+        _write(start, Path(scratch), anew=False)
         outcome = cells.train(experiments[index], Path(scratch), overwrite=False)
         return _read(Path(scratch)), outcome
 
 
-def _read(path: Path) -> Files:
+def _read(path: Path) -> dict[str, bytes]:
     return {name: (path / name).read_bytes() for name in folder.FILES if (path / name).exists()}
 
 
-def _write(files: Files, path: Path, overwrite: bool) -> None:
+def _write(files: dict[str, bytes], path: Path, anew: bool) -> None:
     # With no checkpoint to fall back on, a new folder must appear in one step.
     target = path if path.exists() else path.with_name(f".{uuid.uuid4().hex}")
     with folder.locked(target):
-        if overwrite and files and folder.stored_run(target):
+        if folder.stored_run(target) and anew and files:
             folder.clear(target)
         for name in reversed(files):  # the record is last, since it calls the run finished
-            write_whole(
-                target / name, files[name], 0o600 if name == checkpoint.CHECKPOINT else 0o666
-            )
+            mode = 0o600 if name == checkpoint.CHECKPOINT else 0o666
+            write_whole(target / name, files[name], mode)
         if files and checkpoint.CHECKPOINT not in files:
             folder.forget_secrets(target)
     target.rename(path)  # with its lock closed, since Windows moves no folder with an open file

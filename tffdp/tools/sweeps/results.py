@@ -1,10 +1,8 @@
 """What a sweep found: a row for each cell, and all that follows from those rows."""
 
 import functools
-import os
 import re
 import warnings
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +10,15 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from tffdp import figures, paths
-from tffdp.analysis import headings, summary, tables
+from tffdp.analysis import headings, plots, summary, tables
 from tffdp.errors import UsageError, listing, one_of
 from tffdp.privacy.display import MARK, conditional_note
 from tffdp.runs import migrate
 from tffdp.runs.run import RECORD, Run, load_run
-from tffdp.tools.sweeps import plots, tuning
-from tffdp.tools.sweeps.cells import other_runs
-from tffdp.tools.sweeps.grid import Cell, as_text
+from tffdp.tools.sweeps import tuning
+from tffdp.tools.sweeps.cells import Cell, Keywords, as_text, other_runs
 
-FILES = ("runs.csv", "table.csv", "tuning.md", "summary.md", "summary.tex", "*_by_*.p[nd][gf]")
+FILES = ["runs.csv", "table.csv", "tuning.md", "summary.md", "summary.tex", "*_by_*.p[nd][gf]"]
 _ALWAYS = ["epsilon_spent", "val_acc", "val_loss", "test_acc", "test_loss"]
 _NOT_METRICS = ["round", "epsilon", "sigma", "clip", "nonfinite_update"]  # columns of the log
 _LOWER_IS_BETTER = "loss|err|mse|mae|mape|msle|entropy|hinge|diverg|poisson|cosh|huber|perpl|false_"
@@ -39,7 +36,7 @@ class Sweep(tables.Printable):
         failures: The error of each cell that failed, by folder.
     """
 
-    def __init__(self, path: Path, cells: list[Cell], axes: list[str], errors: dict[Cell, str]):
+    def __init__(self, path: Path, cells: list[Cell], axes: list[str]) -> None:
         self.path, self._cells, self._axes = path, cells, axes
         self._data = ", ".join(dict.fromkeys(cell.experiment.data.name for cell in cells))
         # A failed cell may have released rounds, and a value dropped from the grid was tried.
@@ -48,7 +45,7 @@ class Sweep(tables.Printable):
         self._charged = [(run, cell.experiment.last_round) for cell, run in stored.items()]
         self._charged += [(run, run.record["stop_after"] or run.plan.rounds) for run in others]
 
-        rows = pd.DataFrame(_row(cell, stored.get(cell), errors.get(cell), path) for cell in cells)
+        rows = pd.DataFrame(_row(cell, stored.get(cell), path) for cell in cells)
         ends = rows.filter(["status", "error", "folder", "conditions"])
         scores = rows.drop(columns=ends).loc[:, "epsilon_spent":].astype(float)
         self.runs = runs = pd.concat([rows.loc[:, :"seed"], scores, ends], axis="columns")
@@ -63,13 +60,10 @@ class Sweep(tables.Printable):
         table = table.join(points[["runs", "failed"]].sum(), "name").merge(means, "left", "name")
         self.table = table.join(points[list(ends.filter(["conditions"]))].first(), "name")
 
-        failed = [f"{name} ({error})" for name, error in self.failures.items()]
-        strays = [run.path.relative_to(path).as_posix() for run in others]
-        problems = {
-            f"{len(failed):,} of {len(cells):,} cells failed": failed,
-            "These runs count toward the total ε, but are not in this sweep": strays,
-        }
-        self._problems = [f"{what}: {listing(names)}." for what, names in problems.items() if names]
+        failed = listing([f"{name} ({error})" for name, error in self.failures.items()])
+        strays = listing([run.path.relative_to(path).as_posix() for run in others])
+        problems = {"These cells failed": failed, "Charged too, but not in this sweep": strays}
+        self._problems = [f"{what}: {names}." for what, names in problems.items() if names]
 
     @property
     def epsilon(self) -> float:
@@ -90,12 +84,8 @@ class Sweep(tables.Printable):
             raise UsageError(f"Choose by a validation metric such as val_acc, not by {metric}.")
         if not re.search(f"{_LOWER_IS_BETTER}|{_HIGHER_IS_BETTER}", metric):
             warnings.warn(f"A higher {metric} is taken to be better.", stacklevel=2)
-        merit, spent = self._merit(metric), self.table.epsilon_spent
-        if merit.isna().all():
+        if (merit := self._merit(metric)).isna().all():
             raise UsageError("Every combination has a cell that failed or diverged. See .runs.")
-        unlike = self.table.filter(["data", "unit", "trust", "loss"]).nunique(dropna=False) > 1
-        if spent.max() > summary.SAME_BUDGET_RATIO * spent.min() or unlike.any():
-            warnings.warn("ε, data, guarantee or loss differ: the easiest may win.", stacklevel=2)
         return next(dict(cell.varied) for cell in self._cells if cell.row["name"] == merit.idxmax())
 
     def plot(self, metric: str | None = None, against: str | None = None, **place: Any) -> Figure:
@@ -113,13 +103,13 @@ class Sweep(tables.Printable):
         labels = [", ".join(parts).removeprefix("case = ") for parts in each]
         frame = points.assign(curve=labels).merge(self._samples[["name", metric]], on="name")
         with figures.axes(place.pop("ax", None), **place) as drawn:
-            styles = plots.draw(drawn, frame, x, metric, "curve", {}, bars=True)
+            styles = draw(drawn, frame, x, metric, "curve", {})
             drawn.set(xlabel=headings.label_of(x), ylabel=headings.label_of(metric))
             figures.add_title(drawn, f"Data: {self._data}")
             figures.add_legend(drawn, styles if others else {}, " ".join(notes(self.runs)))
         return figures.figure_of(drawn)
 
-    def save(self, out: str | os.PathLike[str], **size: Any) -> list[Path]:
+    def save(self, out: str | Path, **size: Any) -> list[Path]:
         """Writes the tables, and the plots at the size that `plot` takes. Returns their paths."""
         files: dict[str, Any] = {"summary.md": self.to_markdown(), "summary.tex": self.to_latex()}
         files |= {"runs.csv": tables.as_csv(self.runs), "table.csv": tables.as_csv(self.table)}
@@ -141,25 +131,51 @@ class Sweep(tables.Printable):
         return -merit if re.search(_LOWER_IS_BETTER, metric) else merit
 
     def _scores(self, pattern: str = "") -> list[str]:
-        """The metrics that match and have values, those of validation first."""
-        found = [m for m in self._metrics if re.match(pattern, m) and self.runs[m].notna().any()]
-        return sorted(found, key=lambda name: not name.startswith("val_"))
+        """The metrics that match and have values."""
+        return [m for m in self._metrics if re.match(pattern, m) and self.runs[m].notna().any()]
 
     def _measured(self, metric: str | None) -> str:
         metric = metric or (*self._scores("val_rmse"), "val_acc")[0]
-        metric = metric if metric in self._metrics else one_of("metric", metric, self._metrics)
         if metric not in self._scores():
-            raise UsageError(f"No cell has a {metric}: all failed, or had no data to score on.")
+            raise UsageError(f"No cell has a {metric}. They have: {listing(self._scores())}.")
         return metric
 
     def _printed(self) -> tuple[list[pd.DataFrame], list[str], list[str]]:
         each = summary.text_table(self.runs.assign(epsilon=self.runs.epsilon_spent), "name", [])
-        text = self.table[self._axes or ["name"]].map(as_text)
-        text["runs"], text["ε each"] = self.table.runs, each.epsilon
+        text = self.table[[*(self._axes or ["name"]), "runs"]].map(as_text)
+        text["ε each"] = each.epsilon
         for name in self._scores("val_|test_(acc|rmse)$"):
             pairs = self.table[[name, f"{name}_std"]].to_numpy()
             text[name] = [tables.format_score(name, *pair) for pair in pairs]
         return [text], [f"Data: {self._data}.", *notes(self.runs)], self._problems + self._cost[1]
+
+
+def draw(ax: Any, frame: pd.DataFrame, x: str, y: str, by: str, styles: Keywords) -> Keywords:
+    """Draws means over seeds, with a curve for each value of `by`. New ones are added to `styles`.
+
+    Rows of runs get error bars, and rows of rounds a band. Values of `x` that are not all finite
+    numbers get a place each, and no line between them.
+    """
+    values, bars = frame[x].drop_duplicates().infer_objects(), "round" not in frame
+    is_numeric = values.dtype.kind in "iuf" and values.abs().lt(float("inf")).all()
+    names, curves = [as_text(value) for value in values], frame.groupby(by, sort=False)
+    for number, (label, rows) in enumerate(curves):
+        line = {} if is_numeric else {"linestyle": ""}
+        style = styles.setdefault(label, figures.line_style(len(styles)) | line)
+        means = summary.over_seeds(rows.sort_values(x) if is_numeric else rows, x, [y])
+        shift = ((number + 0.5) / len(curves) - 0.5) / 2  # or the bars would hide each other
+        at = means[x] if is_numeric else [names.index(as_text(each)) + shift for each in means[x]]
+        plots.draw_mean(ax, at, means[y], means[f"{y}_std"], [*styles].index(label), bars, **style)
+    if not is_numeric:
+        slant = {"rotation": 30, "ha": "right"} if len("".join(names)) > 25 else {}
+        ax.set_xticks(range(len(names)), names, **slant, **figures.AS_TYPED)
+        ax.set_xlim(-0.5, len(names) - 0.5)
+    # Values over a factor of ten get a log axis, unless they are evenly spaced, as 1 to 10 are.
+    elif bars and 0 < 10 * values.min() <= values.max() > 3 * values.quantile(0.5, "lower"):
+        ax.set(xscale="log", xticks=[*values], xticklabels=[f"{value:.3g}" for value in values])
+    else:
+        ax.locator_params(axis="x", nbins=5, integer=bool((values % 1 == 0).all()))
+    return styles
 
 
 def notes(runs: pd.DataFrame) -> list[str]:
@@ -171,7 +187,7 @@ def notes(runs: pd.DataFrame) -> list[str]:
     return [*found, f"Diverged: {listing(diverged)}."] if diverged else found
 
 
-def check_free(folder: Path, patterns: Iterable[str]) -> None:
+def check_free(folder: Path, patterns: list[str]) -> None:
     """Refuses to go on if results of these names would replace a file of the user's."""
     migrate.claim_old_results(folder)
     for pattern in patterns:
@@ -179,12 +195,12 @@ def check_free(folder: Path, patterns: Iterable[str]) -> None:
             paths.check_free(file.parent, [file.name])
 
 
-def _row(cell: Cell, run: Run | None, error: str | None, out: Path) -> dict[str, Any]:
+def _row(cell: Cell, run: Run | None, out: Path) -> dict[str, Any]:
     """A cell's settings, its last scores and how it ended."""
     fold = {"fold": cell.keywords["fold"]} if "fold" in cell.keywords else {}
     row = cell.row | fold | {"seed": cell.experiment.settings.seed} | dict.fromkeys(_ALWAYS)
-    row |= {"status": "failed", "error": error, "folder": cell.path.relative_to(out).as_posix()}
-    if run and not error:
+    row.update(status="failed", error=cell.error, folder=cell.path.relative_to(out).as_posix())
+    if run and not cell.error:
         row |= run.metrics.iloc[-1].drop([*_NOT_METRICS, *cell.row], errors="ignore").to_dict()
         row |= {name: value for name, value in run.record.items() if name.startswith("test_")}
         row |= {"epsilon_spent": run.epsilon, "rounds_done": run.record["rounds"]}

@@ -221,6 +221,5 @@ def test_the_command_reads_a_file_and_only_training_needs_tensorflow(tmp_path, c
 
     (out / "server_lr=1" / "seed2").write_text("in the way")
     file.write_text(FILE.replace("[0, 1]", "[0, 1, 2]"))
-    with pytest.raises(SystemExit, match="1"):
-        main(arguments)
+    assert main(arguments) == 1
     assert pd.read_csv(out / "runs.csv").status.tolist() == ["completed"] * 5 + ["failed"]

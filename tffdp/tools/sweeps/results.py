@@ -143,7 +143,7 @@ class Sweep(tables.Printable):
     def _printed(self) -> tuple[list[pd.DataFrame], list[str], list[str]]:
         each = summary.text_table(self.runs.assign(epsilon=self.runs.epsilon_spent), "name", [])
         text = self.table[[*(self._axes or ["name"]), "runs"]].map(as_text)
-        text["ε each"] = each.epsilon
+        text["each ε"] = each.epsilon
         for name in self._scores("val_|test_(acc|rmse)$"):
             pairs = self.table[[name, f"{name}_std"]].to_numpy()
             text[name] = [tables.format_score(name, *pair) for pair in pairs]

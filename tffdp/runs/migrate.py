@@ -44,7 +44,7 @@ _OLD_RESULTS = {
 
 
 def record_from_format_1(stored: Record) -> Record:
-    record = _UNRECORDED | stored | {"format": 2}
+    record: Record = _UNRECORDED | stored | {"format": 2}
     if "conditions" not in stored:
         record["conditions"] = [] if record["epsilon"] is None else _conditions(record)
         if record["conditions"]:  # its statement.md does not say so

@@ -37,7 +37,7 @@ class _NotebookFigure(Figure):
 
 
 @contextlib.contextmanager
-def plot_style(font_size: float | None = None) -> Iterator[None]:
+def plot_style(font_size: float | str | None = None) -> Iterator[None]:
     """Applies tffdp.mplstyle to what is made inside. It also works as `@plot_style()`."""
     size = _RC["font.size"] if font_size is None else real_number("font_size", font_size, below=100)
     with mpl.rc_context({**_RC, "font.size": size}):
@@ -57,10 +57,10 @@ def axes(
     """Gives the user's `ax`, or the axes of a new figure, to draw on in the kit's style."""
     if ax is not None and width is not None:
         raise UsageError("Give width or ax, not both: the size of ax is set by its figure.")
-    with plot_style(ax.xaxis.label.get_size() if ax and font_size is None else font_size):
+    with plot_style(ax.xaxis.label.get_fontsize() if ax and font_size is None else font_size):
         if ax is not None:  # its text was made outside the style
             ax.tick_params(labelsize=_SMALL * mpl.rcParams["font.size"])
-            mpl.artist.setp([ax.xaxis.label, ax.yaxis.label], size="medium")
+            mpl.artist.setp([ax.xaxis.label, ax.yaxis.label], size="medium")  # type: ignore[arg-type]
         yield ax or new_figure(width, height).add_subplot()
 
 
@@ -99,7 +99,7 @@ def add_legend(parent: Axes | Figure, styles: Mapping[str, Style], caption: str 
     lines = [mpl.lines.Line2D([], [], **style) for style in styles.values()]
     legend = parent.legend(lines, names, title=_wrapped(caption, room / _SMALL), **place)
     legend.get_title().set(color="0.3", multialignment="center")
-    mpl.artist.setp([legend.get_title(), *legend.get_texts()], **AS_TYPED)
+    mpl.artist.setp([legend.get_title(), *legend.get_texts()], **AS_TYPED)  # type: ignore[arg-type]
     return legend
 
 

@@ -122,3 +122,8 @@ def test_rows_for_the_parts_of_a_round_are_not_runs(column, write):
 def test_a_second_attempt_is_not_told_apart_by_its_times(write):
     with pytest.raises(UsageError, match="starts again at line 4"):
         compare(write("a.csv", "round,val_acc,time\n1,.1,9:01\n2,.2,9:02\n1,.1,9:03\n2,.3,9:04\n"))
+
+
+def test_a_second_attempt_with_another_schedule_is_not_split_by_its_noise(write):
+    with pytest.raises(UsageError, match="starts again at line 4"):
+        compare(write("a.csv", "round,val_acc,sigma\n1,.1,2\n2,.2,1\n1,.1,4\n2,.3,3\n"))

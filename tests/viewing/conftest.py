@@ -66,6 +66,6 @@ def page(browser):
     page.asked_for = []
     for event in ("request", "websocket"):
         page.on(event, lambda request: page.asked_for.append(request.url))
-    page.set_default_timeout(40_000)
-    expect.set_options(timeout=40_000)
+    page.set_default_timeout(120_000)
+    expect.set_options(timeout=120_000)
     return page

@@ -248,7 +248,7 @@ def test_a_run_is_stopped_and_resumed_and_no_second_one_starts(app, page, folder
 
     expect(resume).to_be_in_viewport()
     resume.click()
-    page.get_by_role("tab", name="Results").wait_for()
+    page.get_by_text("(completed)").wait_for()
     expect(resume).to_have_count(0)
     finished = tffdp.load_run(*(STORED / "finished").iterdir())
     assert tffdp.load_run(short).test_loss == pytest.approx(finished.test_loss, rel=1e-4)

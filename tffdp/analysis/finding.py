@@ -30,7 +30,8 @@ def read_runs(sources: Iterable[object]) -> tuple[pd.DataFrame, pd.DataFrame, li
         A row a round, whose index starts with the run's.
         Why each file that might have been a log gave no run.
     """
-    paths, found, left_out = list(_paths(sources)), [], []
+    paths, left_out = list(_paths(sources)), []
+    found: list[tuple[dict[str, Any], pd.DataFrame]] = []
     files = [file for path in paths for file in sorted(_search(path), key=_natural_order)]
     for file in {os.path.realpath(file): file for file in files}.values():
         try:

@@ -62,11 +62,12 @@ def _from_weights_and_biases(cells: pd.DataFrame) -> pd.DataFrame:
 
 def _by_run(cells: pd.DataFrame) -> dict[str, pd.DataFrame]:
     """Where rounds repeat, tells runs apart by the columns that name one, or by seed or σ."""
-    keys, repeats = [], not cells["round"].is_unique
-    for name in [*cells.filter(regex=f"^{_RUN}$"), *cells.filter(["seed", "sigma"])]:
-        if repeats and cells.groupby([*keys, "round"])[name].nunique().max() > 1:
+    keys: list[str] = []
+    for name in [*cells.filter(regex=f"^{_RUN}$"), *cells.filter(["sigma", "seed"])]:
+        # Under a schedule, σ takes new values as a run goes on, and then names no run.
+        is_fixed = name != "sigma" or cells.groupby(name)["round"].first().nunique() == 1
+        if is_fixed and cells.groupby([*keys, "round"])[name].nunique().max() > 1:
             keys.append(name)
-    keys.sort(key=lambda key: key == "seed")
     form = "".join({"seed": "/seed{}", "sigma": ",sigma={}"}.get(key, ",{}") for key in keys)[1:]
     parts = cells.groupby(keys, sort=False) if keys else [((), cells)]
     # A slash in a method's name would be taken for a folder.

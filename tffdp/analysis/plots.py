@@ -30,7 +30,7 @@ _WITH_TRAINING = {"train_val_accuracy": "Accuracy", "train_val_loss": "Loss"}
 _FOR_REGRESSION = ("val_rmse", "val_rmse_vs_epsilon", "test_rmse")
 # The overview shows ε and σ, and the first two of these that some run has the values for.
 _SCORES = ["accuracy", "accuracy_vs_epsilon", *_FOR_REGRESSION, "test_acc", "loss", "train_acc"]
-_THIN = {"linestyle": "-", "linewidth": 0.5, "marker": ".", "markersize": 1}
+_THIN: figures.Style = {"linestyle": "-", "linewidth": 0.5, "marker": ".", "markersize": 1}
 _MOST_PANELS = 12
 _LARGEST = 1e150  # the square of a larger value overflows, so it counts as infinite
 
@@ -43,7 +43,7 @@ def draw_mean(
     # About seven markers, staggered by the golden ratio so that equal curves all stay visible.
     step, last = max(1, round(len(x) / 7)), len(x) - 1
     marked = [*range(int(index * 1.618 % 1 * step), last - step // 2, step), last][: len(x)]
-    [line] = ax.plot(x, mean, **{"markevery": marked} | figures.line_style(index) | style)
+    [line] = ax.plot(x, mean, **figures.Style(markevery=marked) | figures.line_style(index) | style)
     if (has_spread := bool((std > 1e-12).any())) and bars:
         ax.errorbar(x, mean, std, fmt="none", ecolor=line.get_color(), capsize=2.5, elinewidth=0.8)
     elif has_spread:
@@ -88,8 +88,8 @@ class Plots:
         if apart := kind in _WITH_TRAINING and not ax and len(groups) <= _MOST_PANELS:
             panels = [(shown[0], {name: rows}) for name, rows in groups.items()]
         with figures.axes(ax, **size) if ax else figures.plot_style(size["font_size"]):
-            parent = ax or _figure_with_panels(len(panels), kind, dots, size["width"])
-            for panel, (columns, some) in zip(np.ravel(parent.axes), panels, strict=True):
+            parent: Any = ax or _figure_with_panels(len(panels), kind, dots, size["width"])
+            for panel, (columns, some) in zip([ax] if ax else parent.axes, panels, strict=True):
                 notes.update((self._dots if dots else self._curves)(panel, columns, some, kind))
                 if apart:
                     figures.add_title(panel, *some)
@@ -180,9 +180,9 @@ def _figure_with_panels(panels: int, kind: str, dots: int, width: float | None) 
     width, line = figure.get_figwidth(), matplotlib.rcParams["font.size"] / 72
     columns = min(panels, max(1, int(width / (15 * line))), 2 if panels == 4 else 3)
     rows, is_shared = math.ceil(panels / columns), kind in _WITH_TRAINING
-    options = {"subplot_kw": {"projection": "3d" if kind == "3d" else None}, "squeeze": False}
-    grid = figure.subplots(rows, columns, sharex=is_shared, sharey=is_shared, **options)
-    for spare in grid.flat[panels:]:
+    panel = {"projection": "3d" if kind == "3d" else None}
+    grid = figure.subplots(rows, columns, sharex=is_shared, sharey=is_shared, subplot_kw=panel)
+    for spare in np.ravel(grid)[panels:]:
         spare.remove()
     for place, ax in enumerate(figure.axes if is_shared else []):  # only outer panels get labels
         ax.tick_params(labelbottom=(is_lowest := place + columns >= panels))

@@ -37,8 +37,8 @@ def results_of(log: pd.DataFrame, record: dict[str, Any], notes: list[str]) -> d
     counted = log.tail(1) if stop == "diverged" else log  # an earlier score would hide the end
     scores = _last_evaluation(counted, "val_") | _last_evaluation(counted, "test_")
     scores |= {column_name(n): v for n, v in record.items() if n[:5] == "test_" and v is not None}
-    row = {name: ((record.get("plan") or {}) | record).get(name) for name in _RECORDED}
-    row |= dict.fromkeys(USUAL_SCORES, math.nan)
+    row: dict[str, Any] = dict.fromkeys(USUAL_SCORES, math.nan)
+    row |= {name: ((record.get("plan") or {}) | record).get(name) for name in _RECORDED}
     row |= scores if scores or record else _last_evaluation(log, "train_")
     row["acc_per_epsilon"] = row["val_acc"] / epsilon if 0 < epsilon < math.inf else math.nan
     row["conditions"] = conditional_note(conditions) if conditions and epsilon < math.inf else None

@@ -87,7 +87,7 @@ def _budget() -> None:
     state, goals = st.session_state, ["ε for a noise", "the noise for an ε"]
     with controls:
         # On a switch, what was found becomes what is given.
-        carry = {"on_change": lambda: state.update(state.get("found", {}))} | _KEPT
+        carry: Any = {"on_change": lambda: state.update(state.get("found", {}))} | _KEPT
         by_noise = st.radio("Find", goals, horizontal=True, key="goal", **carry) == goals[0]
         fields = {"clients": _number("Training clients", 3000)}
         fields |= {"cohort": _number("Clients in a round", 100), "rounds": _number("Rounds", 100)}

@@ -249,6 +249,7 @@ def test_a_run_is_stopped_and_resumed_and_no_second_one_starts(app, page, folder
     expect(resume).to_be_in_viewport()
     resume.click()
     page.get_by_text("(completed)").wait_for()
+    page.get_by_role("tab", name="Results").wait_for()
     expect(resume).to_have_count(0)
     finished = tffdp.load_run(*(STORED / "finished").iterdir())
     assert tffdp.load_run(short).test_loss == pytest.approx(finished.test_loss, rel=1e-4)
@@ -263,6 +264,8 @@ def test_a_drowned_run_shows_the_warnings_and_a_run_ends_with_the_app(app, page,
     page.get_by_text(f"--out={folder / 'run1'}").wait_for()
     page.get_by_text("drown").wait_for()
     expect(page.get_by_text("10 rounds (completed)")).to_be_visible()
+    page.get_by_role("tab", name="Results").wait_for()  # which shows once the process has ended
+    page.locator("[data-test-script-state=notRunning]").wait_for()
 
     start(page, "")
     page.get_by_text(f"--out={folder / 'run2'}").wait_for()

@@ -120,6 +120,7 @@ def _flowables(element: ElementTree.Element) -> Iterator[platypus.Flowable]:
         style = ParagraphStyle(tag, fontName="bold" if "h" in tag else "normal", fontSize=size)
         style.leading, style.spaceAfter, style.spaceBefore = 1.35 * size, 3, size * (tag[0] == "h")
         style.leftIndent, style.bulletText = (11, "•") if tag == "li" else (0, None)
+        style.keepWithNext = tag in ("h3", "h4")
         yield platypus.Paragraph(ElementTree.tostring(element, "unicode"), style)
     else:
         yield from (flowable for child in element for flowable in _flowables(child))

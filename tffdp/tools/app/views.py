@@ -109,7 +109,7 @@ def _budget() -> None:
         if math.isfinite(plan.epsilon()):
             state["found"] = {"Noise multiplier": noise, "Budget, ε": float(epsilon)}
             curves = {"Round": range(1, plan.rounds + 1), "ε": plan.epsilons}
-            left.line_chart(curves, x="Round", height=260)
+            left.line_chart(curves, x="Round", y="ε", height=260)
             right.line_chart(curves | {"σ": plan.noise_multipliers}, x="Round", y="σ", height=260)
 
 
@@ -155,14 +155,13 @@ def _start(out: Path, **flags: object) -> None:
 
 def _offer_to_resume(folder: Path) -> None:
     for path in sorted({file.parent for file in folder.rglob("run.json")} - {_running()}):
-        is_chosen = False
         with contextlib.suppress(UsageError):  # the view of runs names a damaged one
             if not (run := load_run(path)).record["stop_reason"]:
                 row = st.container(horizontal=True, vertical_alignment="center", border=True)
                 row.text(repr(run), width="stretch")
-                is_chosen = row.button("Resume", key=str(path))
-        if is_chosen:
-            _start(path, like=path)
+                if row.button("Resume", key=str(path)):
+                    with _explained():
+                        _start(path, like=path)
 
 
 def _follow(was_running: Path | None) -> None:

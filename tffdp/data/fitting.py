@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from tffdp.data.dataset import FederatedData, Preprocessing
-from tffdp.data.schema import FAR_FROM_ZERO, Column, cells_of
+from tffdp.data.schema import FAR_FROM_ZERO, Column, cells_of, each
 from tffdp.errors import UsageError, whole_number
 
 _GAPS_AMONG_NUMBERS = ("none", "-", "–", ".")  # elsewhere, these may be categories
-_LOOKS_NUMERIC = re.compile(r"[-+(]?[$€£]?\s?[-+]?[\d.,'\s]*\d\s?[-%$€£)]?")
+_NUMERIC = re.compile(r"[-+(]?[$€£]?\s?[-+]?[\d.,'\s]*\d\s?[-%$€£)]?")
 
 
 def typed(column: Column, series: Any, tables: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -26,8 +26,8 @@ def typed(column: Column, series: Any, tables: np.ndarray) -> tuple[np.ndarray, 
     bad = np.isnan(numbers := column.numbers(cells))
     if cells.dtype == object and not column.bounds:
         rows = np.flatnonzero(bad)[~column.gaps(cells[bad])]
-        filled = [row for row in rows if cells[row].lower() not in _GAPS_AMONG_NUMBERS]
-        words = tables[[row for row in filled if not _LOOKS_NUMERIC.fullmatch(cells[row])]]
+        filled = rows[each(lambda text: text.lower() not in _GAPS_AMONG_NUMBERS, cells[rows]) > 0]
+        words = tables[filled[each(lambda text: not _NUMERIC.fullmatch(text), cells[filled]) > 0]]
         if len(np.setdiff1d(words, tables[~bad])) and len(np.setdiff1d(tables[~bad], words)):
             raise UsageError(f"{column.name!r} has numbers in one table and words in another.")
         if 2 * len(words) > len(filled) + np.sum(~bad):  # one typo must not make categories

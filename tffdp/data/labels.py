@@ -16,7 +16,7 @@ def labelled(x: np.ndarray, y: np.ndarray, entry: Any, task: Any, from_zero: boo
 
     With `from_zero`, labels that can be class numbers are, so 1 to 10 make 11 classes.
     """
-    is_number, values = y.dtype != object, entry or sorted(set(y.tolist()))
+    is_number = y.dtype != object
     task = task or ("classification" if isinstance(entry, list) or not is_number else None)
     task = task or _implied_task(y, entry, from_zero)
     if entry and isinstance(entry, dict) != (task == "regression"):
@@ -28,6 +28,7 @@ def labelled(x: np.ndarray, y: np.ndarray, entry: Any, task: Any, from_zero: boo
         return Pool(x, y.astype(np.float32), (), task, label_bounds=bounds)
     if is_number and not entry and (y % 1).any():
         raise UsageError(f'The label {y[y % 1 > 0][0]:g} is no class. Give task="regression".')
+    values = entry or (np.unique(y).tolist() if is_number else sorted(set(y)))
     if is_number and not entry and from_zero and len(values) > 1 and values[0] >= 0:
         values = range(int(values[-1]) + 1)
     if not 2 <= len(values[: MAX_CLASSES + 1]) <= MAX_CLASSES:

@@ -63,24 +63,32 @@ class Column:
         """Each cell's category, or -1. It matches by text, or else as 1.0 and true match 1."""
         names = enumerate(self.categories or ())
         known = {key: place for place, name in names for key in _keys(name)}
-        find = functools.cache(lambda cell: next((known[k] for k in _keys(cell) if k in known), -1))
-        return np.array(list(map(find, cells.tolist())), np.int32)
+        return each(lambda cell: next((known[k] for k in _keys(cell) if k in known), -1), cells)
 
-    def gaps(self, texts: np.ndarray) -> np.ndarray:
+    def gaps(self, cells: np.ndarray) -> np.ndarray:
         """The cells that are blank or hold a marker. The marker -9 also finds -9.0."""
         if self.missing is None:
-            return np.array([text.lower() in _GAPS for text in texts], bool)
-        return np.isin(texts, ["", *self.missing]) | np.isin(to_numbers(texts), self.gap_numbers)
+            return each(lambda cell: text_of(cell).lower() in _GAPS, cells) > 0
+        markers = {"", *self.missing, *self.gap_numbers}
+        return each(lambda cell: not markers.isdisjoint(_keys(cell)), cells) > 0
 
     def inputs(self, cells: np.ndarray) -> np.ndarray:
         """A row of `width` inputs for each cell. With no fill, a bad one gives NaN or all zeros."""
         if self.categories:
             places = self.places(cells)
             if self.fill is not None:
-                places[self.gaps(texts_of(cells))] = self.fill
+                places[self.gaps(cells)] = self.fill
             return places[:, None] == np.arange(self.width)
         numbers = (self.numbers(cells) - self.origin).clip(*self.bounds or (-np.inf, np.inf))
         return np.nan_to_num(numbers, nan=np.nan if self.fill is None else self.fill)[:, None]
+
+
+def each(function: Any, cells: np.ndarray) -> np.ndarray:
+    """A whole number for each cell. The function is called once for each distinct one."""
+    if cells.dtype == object:
+        return np.fromiter(map(functools.cache(function), cells), np.int32, len(cells))
+    distinct, places = np.unique(cells, return_inverse=True)
+    return each(function, distinct.astype(object))[places]
 
 
 def _keys(cell: object) -> tuple:
@@ -91,9 +99,10 @@ def _keys(cell: object) -> tuple:
 
 def text_of(cell: object) -> str:
     """The cell as text, in which 01 and 1 differ, but two ways of storing an accent do not."""
-    text = cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else str(cell)
-    is_blank = not isinstance(cell, str) and text in ("None", "nan", "NaT", "<NA>")
-    return "" if is_blank else unicodedata.normalize("NFC", text.strip())
+    if not isinstance(cell, str):
+        cell = cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else str(cell)
+        cell = "" if cell in ("None", "nan", "NaT", "<NA>") else cell
+    return unicodedata.normalize("NFC", cell.strip())
 
 
 def texts_of(cells: Any) -> np.ndarray:
@@ -135,7 +144,7 @@ def parse(schema: object, label_column: str | None = None, task: str | None = No
 
 def _is_pair(entry: Any) -> bool:
     is_two = isinstance(entry, tuple | list) and len(entry) == 2
-    return is_two and all(isinstance(each, Real) and type(each) is not bool for each in entry)
+    return is_two and all(isinstance(end, Real) and type(end) is not bool for end in entry)
 
 
 def _entry(name: str, entry: Any) -> Entry:

@@ -62,7 +62,8 @@ def to_numbers(cells: Iterable[str]) -> np.ndarray:
 
 
 def _number(text: str) -> float:
-    if "_" in text or ("," in text and _TWO_WAYS.fullmatch(text)):  # Python reads 1_0 as ten
+    # Python reads 1_0 as ten.
+    if "_" in text or (text[-4:-3] == "," and _TWO_WAYS.fullmatch(text)):
         return np.nan
     try:
         return float(text.replace(",", "."))

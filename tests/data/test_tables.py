@@ -87,7 +87,8 @@ def test_number_labels_and_pandas_categories():
         ("b,4", "B,4", "'B' and 'b'.*exact_ids"),
         ("01,0.25", "1.0,0.25", "'1' and '1.0'.*exact_ids"),
         ("Süd,ill", "Süd,Ill.", "look alike.*schema"),
-        ("b,6,Nord", "Total,18.75,Nord", "ends in a row 'Total'"),
+        ("Süd,ill", "Süd,ｉｌｌ", "look alike"),
+        ("b,6,Nord", "Total,18.75,Nord", "last row holds 'Total'"),
         ("ward", "dose", "two columns named 'dose'"),
         ("site", "sites", "no column 'site', only 'sites'"),
         ("label", "outcome", "label_column"),
@@ -109,6 +110,11 @@ def test_the_keyword_that_a_refusal_names_settles_it():
     assert load(labels, schema={"label": ["ill", "Ill"]}, **WHOLE).classes == ("ill", "Ill")
     stages = FRAME.assign(ward=["1", "2", "3a"] * 2)
     assert load(stages, schema={"ward": [1, 2, "3a"]}, **WHOLE).columns[1].width == 3
+
+
+def test_a_category_that_ends_one_table_is_no_row_of_totals():
+    frames = [FRAME.assign(ward=["good"] * 5 + ["average"]), FRAME.assign(ward="average")]
+    assert load(frames, **WHOLE).columns[1].categories == ("average", "good")
 
 
 def test_a_cold_day_is_no_gap_code():
@@ -143,6 +149,7 @@ def test_missing_replaces_the_gap_markers(schema):
     ("column", "options", "cause"),
     [
         ([f"P{n}" for n in range(40)], {}, "ids, dates or free text.*drop_columns"),
+        (["1,100", "2"] * 20, {}, "'1,100'"),
         (["5%", "10%"] * 20, {}, "'5%', '10%'"),
         (["-"] * 38 + ["1", "2"], {}, "column 'c', first of 38"),
         ([None] * 40, {"bad_rows": "drop"}, "column 'c', first of 40"),

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from tffdp.data import files, labels
+from tffdp.data import files, fitting
 from tffdp.data.pool import Pool, check_client_names, check_size, is_image, numbered
-from tffdp.data.schema import texts_of
+from tffdp.data.schema import MOST_TOKENS, column_of, texts_of
 from tffdp.errors import UsageError, listing
 from tffdp.paths import typed_path
+
+_TOKENS = 'For rows of tokens, x and y have one shape, (rows, length), and task="next-token".'
 
 _Part = tuple[np.ndarray, np.ndarray, np.ndarray]  # x, y, and ids that are blank without clients
 
@@ -26,13 +28,40 @@ def read(source: Any, *, test: Any = None, schema: Any = None, task: str | None 
         raise UsageError(f"Inputs and labels must all be of one kind, not {listing(kinds)}.")
     x, y, row_ids = map(np.concatenate, zip(*parts, strict=True))  # copies, safe from later edits
     check_size("The data", x.shape)
-    count, pool = sum(len(part[0]) for part in training), labels.of_arrays(x, y, schema, task)
+    count, pool = sum(len(part[0]) for part in training), pool_of(x, y, schema, task)
     if row_ids[0]:
         owners, ids = numbered(row_ids, sort=not isinstance(source, list | Mapping))
         pool = dataclasses.replace(pool, owners=owners, ids=ids)
     is_test = np.arange(len(y)) >= count if len(y) > count else None
     clients = min(100, max(1, count // 10))
     return dataclasses.replace(pool, is_test=is_test, default_clients=clients, is_users_own=True)
+
+
+def pool_of(x: np.ndarray, y: np.ndarray, declared: Any, task: Any) -> Pool:
+    """Examples whose labels may also be one-hot, or rows of token numbers with 0 as padding."""
+    if declared and [*declared] != ["label"]:
+        raise UsageError("This data has no named columns, so its schema takes only 'label'.")
+    entry = declared["label"] if declared else None
+    if task == "next-token":
+        if x.ndim != 2 or y.shape != x.shape or y.dtype == object or not y.any():
+            raise UsageError(f"{_TOKENS} Not every label may be 0, which is padding.")
+        size = min(int(max(x.max(), y.max())) + 1, MOST_TOKENS)
+        names = column_of("label", entry or range(size)).categories or ()
+        if any(np.any((each < 0) | (each >= len(names)) | (each % 1 > 0)) for each in (x, y)):
+            raise UsageError(f"Tokens must be whole numbers from 0 to {len(names) - 1:,}.")
+        conditions = () if entry else ("the size of the vocabulary",)
+        return Pool(x, y.astype(np.int32), names, task, conditions=conditions)
+    if y.ndim == 1:
+        return fitting.labelled(x, y, entry, task, from_zero=True)
+    # The number of classes is part of the data's public shape.
+    classes = column_of("label", entry or range(y.shape[1])).categories or ()
+    if y.shape[1:] != (len(classes),) or not is_one_hot(y):
+        raise UsageError(f"y must be one label a row, or one-hot over the classes. {_TOKENS}")
+    return Pool(x, y.argmax(axis=1).astype(np.int32), classes)
+
+
+def is_one_hot(y: np.ndarray) -> bool:
+    return bool(np.all((y == 1).sum(axis=-1) == 1) and np.all((y == 0) | (y == 1)))
 
 
 def _parts(source: Any) -> tuple[list[_Part], list[_Part]]:

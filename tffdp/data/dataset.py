@@ -52,12 +52,6 @@ class FederatedData:
         return self.train.features.shape[1:]
 
     @property
-    def pixels(self) -> str | None:
-        """How the pixels of images were scaled."""
-        scale = "0 to 1" if self.train.features.dtype == np.uint8 else "as given"
-        return "0 to 1, ink at 1" if self.has_ink_at_one else scale if self.is_image else None
-
-    @property
     def test_by_client(self) -> Clients | None:
         """The test rows, grouped by their client. None if they have no clients."""
         if self._test_owners is None:
@@ -95,8 +89,10 @@ class FederatedData:
 
     def describe(self) -> dict[str, Any]:
         """What `inputs.encode` and predicting need, in JSON's types."""
+        scale = "0 to 1" if self.train.features.dtype == np.uint8 else "as given"
+        pixels = "0 to 1, ink at 1" if self.has_ink_at_one else scale if self.is_image else None
         kinds = {"task": self.task, "classes": [*self.classes], "input_shape": [*self.shape]}
-        return kinds | {"pixels": self.pixels, "columns": [*map(dataclasses.asdict, self.columns)]}
+        return kinds | {"pixels": pixels, "columns": [*map(dataclasses.asdict, self.columns)]}
 
     def for_unit(self, unit: str) -> Self:
         """A split may have read the clients' sizes or persons, which at client level are secret."""

@@ -1,17 +1,20 @@
-"""What is fitted to the data where no schema declares it. None of it is noised."""
+"""What is fitted to the data where no schema declares it: columns, classes and scales.
+
+None of it is noised, so each step adds to the data's conditions.
+"""
 
 import collections
 import dataclasses
 import math
 import re
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from tffdp.data.dataset import FederatedData, Preprocessing
-from tffdp.data.schema import FAR_FROM_ZERO, Column, cells_of, each
+from tffdp.data.pool import MAX_CLASSES, Pool, first_alike
+from tffdp.data.schema import FAR_FROM_ZERO, LARGEST, Column, cells_of, column_of, each
 from tffdp.errors import UsageError, whole_number
 
 _GAPS_AMONG_NUMBERS = ("none", "-", "–", ".")  # elsewhere, these may be categories
@@ -70,16 +73,59 @@ def round_origin(numbers: np.ndarray) -> float:
     return math.floor(least / step) * step
 
 
-def conditions(columns: list[Column]) -> Iterator[str]:
+def conditions(columns: list[Column]) -> list[str]:
     """What these columns took from the data."""
-    if found := [column for column in columns if not column.is_declared]:
-        yield "the columns' types"
-    if any(column.categories for column in found):
-        yield "the categories of text columns"
-    if any(column.fill is not None for column in found):
-        yield "the values that fill bad cells"
-    if any(column.origin for column in found):
-        yield "the origins that large numbers are counted from"
+    found = [column for column in columns if not column.is_declared]
+    taken = ["the columns' types"] * bool(found)
+    taken += ["the categories of text columns"] * any(c.categories for c in found)
+    taken += ["the values that fill bad cells"] * any(c.fill is not None for c in found)
+    taken += ["the origins that large numbers are counted from"] * any(c.origin for c in found)
+    return taken
+
+
+def labelled(x: np.ndarray, y: np.ndarray, entry: Any, task: Any, from_zero: bool = False) -> Pool:
+    """Examples with one label each, a text or a number. `entry` is the label's in the schema.
+
+    With `from_zero`, labels that can be class numbers are, so 1 to 10 make 11 classes.
+    """
+    is_number = y.dtype != object
+    task = task or ("classification" if isinstance(entry, list) or not is_number else None)
+    task = task or _implied_task(y, entry, from_zero)
+    if entry and isinstance(entry, dict) != (task == "regression"):
+        raise UsageError('The schema must list the classes, or give bounds for task="regression".')
+    if task == "regression":
+        if not is_number or np.abs(y).max() > LARGEST or round_origin(y):
+            raise UsageError(f"Regression needs numbers that float32 tells apart, not {y[0]}.")
+        bounds = entry and (entry["low"], entry["high"])
+        return Pool(x, y.astype(np.float32), (), task, label_bounds=bounds)
+    if is_number and not entry and (y % 1).any():
+        raise UsageError(f'The label {y[y % 1 > 0][0]:g} is no class. Give task="regression".')
+    values = entry or (np.unique(y).tolist() if is_number else sorted(set(y)))
+    if is_number and not entry and from_zero and len(values) > 1 and values[0] >= 0:
+        values = range(int(values[-1]) + 1)
+    if not 2 <= len(values[: MAX_CLASSES + 1]) <= MAX_CLASSES:
+        raise UsageError(f'There must be 2 to {MAX_CLASSES:,} classes, or else task="regression".')
+    column = column_of("label", values)
+    classes, places = column.categories or (), column.places(y)
+    if places.min() < 0:
+        raise UsageError(f"The label {y[places.argmin()]} is not among the schema's classes.")
+    # Single letters differ by case on purpose.
+    if not entry and (pair := first_alike(name for name in classes if len(name) > 1)):
+        raise UsageError(f"The labels {pair} look alike. Correct one, or list both in schema.")
+    return Pool(x, places, classes, conditions=() if entry else ("the list of classes",))
+
+
+def _implied_task(y: np.ndarray, bounds: dict | None, from_zero: bool) -> str:
+    """The task, where the schema or the numbers leave no doubt."""
+    if bounds:  # the labels 0 and 1 under the bounds (0, 1) were meant as classes
+        return "classification" if np.isin(y, [*bounds.values()]).all() else "regression"
+    fractional, distinct = np.sum(y % 1 > 0), len(np.unique(y))
+    # Many classes, as in CIFAR-100, are numbered without gaps and have several examples each.
+    are_numbered = from_zero and 0 <= y.min() < y.max() < 1.1 * distinct and len(y) >= 5 * distinct
+    if fractional < 0.05 * len(y) and (fractional or (distinct > 20 and not are_numbered)):
+        facts = f"{distinct:,} different numbers, with a fraction in {fractional:,} rows"
+        raise UsageError(f'The labels are {facts}. Give task="regression" or "classification".')
+    return "regression" if fractional else "classification"
 
 
 def with_preprocessing(data: FederatedData, standardize: bool, pca: int | None) -> FederatedData:
@@ -89,9 +135,9 @@ def with_preprocessing(data: FederatedData, standardize: bool, pca: int | None) 
     whole_number("pca", pca or 1, most=min(width, count))
     whole_number("With pca, the number of inputs", width if pca else 1, most=5000)
 
-    def batches() -> Iterator[np.ndarray]:
-        for rows in np.split(train.rows, range(step, count, step)):
-            yield train.take(rows)[0].reshape(-1, width).astype(float)
+    def batches() -> Any:
+        pieces = np.split(train.rows, range(step, count, step))
+        return (train.take(rows)[0].reshape(-1, width).astype(float) for rows in pieces)
 
     mean, scale, axes, taken = np.zeros(width), np.ones(width), None, [*data.conditions]
     average = np.sum([batch.sum(axis=0) for batch in batches()], axis=0) / count

@@ -4,7 +4,7 @@ import functools
 import inspect
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -88,7 +88,7 @@ def _resolve(source: Any) -> tuple[str, functools.partial]:
     return "arrays", functools.partial(arrays.read, source)
 
 
-def _reader_of(path: Any) -> Callable[..., Pool]:
+def _reader_of(path: Any) -> Any:
     readers: dict[str, Any] = {".npz": arrays.read, ".bin": named.read_cifar_sample}
     readers |= dict.fromkeys(named.DATABASE_SUFFIXES, named.read_database)
     if table_files.found_in(path):

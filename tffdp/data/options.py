@@ -11,10 +11,6 @@ from tffdp.declarations import Declared, choice, positive, setting, switch, whol
 from tffdp.errors import UsageError
 
 
-def _text(_: str, name: object) -> str:
-    return str(name)
-
-
 def _texts(option: str, names: object) -> list[str] | None:
     texts = [str(name).strip() for name in np.atleast_1d(np.array(names, object))]
     return texts if texts or option == "missing" else None
@@ -48,11 +44,11 @@ class DataOptions(Declared):
     """Your own test set, in the same form as the data."""
     test_fraction: float | None = setting(positive(zero=True, below=1))
     """The fraction held out for testing, if the data has no test set (default 0.2)."""
-    client_column: str | None = setting(_text)
+    client_column: str | None = setting(lambda _, name: str(name))
     """The table's column that says which client a row belongs to."""
-    label_column: str | None = setting(_text)
+    label_column: str | None = setting(lambda _, name: str(name))
     """The table's column to predict (default label)."""
-    person_column: str | None = setting(_text)
+    person_column: str | None = setting(lambda _, name: str(name))
     """The table's column that says which person a row is about, if a person has several rows. A
     person's rows are then held out, and given to simulated clients, together."""
     exact_ids: bool | None = setting(switch)
@@ -69,7 +65,7 @@ class DataOptions(Declared):
     """What a blank or unreadable cell does: error, drop or fill (default error)."""
     missing: Sequence[str] | None = setting(_texts, parse=lambda text: text.split(","))
     """The cells that mark a gap, besides blank ones (default ?, NA, N/A, NaN and null)."""
-    encoding: str | None = setting(_text)
+    encoding: str | None = setting(lambda _, name: str(name))
     """The encoding of text files, such as cp1252 or utf-16 (default utf-8)."""
     column_names: Sequence[str] | None = setting(_texts, parse=lambda text: text.split(","))
     """The names of the columns, for files that have no header."""

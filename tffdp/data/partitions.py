@@ -1,10 +1,10 @@
 """Partitions of examples among simulated clients. None leaves a client empty."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.random import Generator
 
+from tffdp.data.spreadsheet import to_numbers
 from tffdp.errors import UsageError, one_of
 
 _FORMS = "iid, dirichlet:A with A above 0, shards:S with a whole S, or similarity:G from 0 to 1"
@@ -26,7 +26,7 @@ class Partition(NamedTuple):
         """How many pieces a client's examples come in."""
         return int(self.parameter) if self.kind == "shards" else 1
 
-    def assign(self, labels: np.ndarray, clients: int, rng: Generator) -> np.ndarray:
+    def assign(self, labels: np.ndarray, clients: int, rng: Any) -> np.ndarray:
         """Each example's client."""
         count, pieces = len(labels), clients * self.shards
         if pieces > count:
@@ -46,17 +46,14 @@ class Partition(NamedTuple):
 def parse(text: object) -> Partition:
     name, _, parameter = str(text).partition(":")
     kind = one_of("partition", name, ("iid", "dirichlet", "shards", "similarity"))
-    try:
-        number = float(parameter or "nan")
-    except ValueError:
-        number = np.nan
+    number = float(to_numbers([parameter])[0])
     fits = {"iid": not parameter, "dirichlet": 0 < number < 1e12, "similarity": 0 <= number <= 1}
     if not fits.get(kind, number >= 1 and number % 1 == 0):
         raise UsageError(f"The partition must be {_FORMS}, not {text!r}.")
     return Partition(kind, 1 if kind == "iid" else number)
 
 
-def _dirichlet(labels: np.ndarray, clients: int, alpha: float, rng: Generator) -> np.ndarray:
+def _dirichlet(labels: np.ndarray, clients: int, alpha: float, rng: Any) -> np.ndarray:
     """Shares out each class in proportions drawn from Dirichlet(α)."""
     owners = np.empty(len(labels), np.int64)
     for label in np.unique(labels):

@@ -6,12 +6,13 @@ import math
 import re
 import string
 from collections.abc import Iterable, Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from tffdp.data.files import check_limit
 from tffdp.data.schema import Column
+from tffdp.data.spreadsheet import column_key
 from tffdp.errors import UsageError, listing
 
 MAX_CLASSES = 10_000
@@ -105,7 +106,7 @@ def is_image(features: np.ndarray) -> bool:
     return features.ndim == 3 or (features.ndim == 4 and features.shape[-1] in (1, 3, 4))
 
 
-def numbered(row_ids: Sequence[str], *, sort: bool) -> tuple[np.ndarray, list[str]]:
+def numbered(row_ids: Any, *, sort: bool) -> tuple[np.ndarray, list[str]]:
     """Each row's place among the distinct ids, or -1 for a blank one, and those ids.
 
     Ids that come from rows are sorted, 2 before 10. Training keys its randomness by a client's
@@ -114,15 +115,15 @@ def numbered(row_ids: Sequence[str], *, sort: bool) -> tuple[np.ndarray, list[st
     ids = list(filter(None, dict.fromkeys(row_ids)))
     if sort:
         ids.sort(key=lambda id_: (re.sub(r"\d+", lambda number: number[0].zfill(30), id_), id_))
-    places = {id_: place for place, id_ in enumerate(ids)}
-    return np.array([places.get(id_, -1) for id_ in row_ids]), ids
+    places = {"": -1} | {id_: place for place, id_ in enumerate(ids)}
+    return np.fromiter(map(places.get, row_ids), np.int64), ids
 
 
 def first_alike(names: Iterable[str]) -> str | None:
     """For a message, two names that differ only in case, spacing, a full stop or a final .0."""
     seen: dict[str, str] = {}
     for name in names:
-        key = "".join(name.casefold().split()).removesuffix(".0").rstrip(".")
+        key = column_key("".join(name.split())).removesuffix(".0").rstrip(".")
         if seen.setdefault(key, name) != name:
             return f"{seen[key]!r} and {name!r}"
     return None

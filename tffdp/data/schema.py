@@ -106,7 +106,7 @@ def text_of(cell: object) -> str:
 
 
 def texts_of(cells: Any) -> np.ndarray:
-    return np.array(list(map(text_of, cells)), object)
+    return np.fromiter(map(text_of, cells), object)
 
 
 def cells_of(series: Any) -> np.ndarray:

@@ -237,5 +237,6 @@ def _hold_out(groups: Rows, fraction: float | None, rng: np.random.Generator, wh
         return np.isin(groups, rng.permutation(present)[:count])
     # Rounding the running total keeps the overall fraction right even when groups are tiny.
     counts = np.diff(np.cumsum(sizes - 1) * min(wanted, spare) // spare, prepend=0)
-    ranks = np.argsort(np.lexsort((rng.random(len(groups)), places)))
-    return ranks - (np.cumsum(sizes) - sizes)[places] < counts[places]
+    shuffled, is_held = np.lexsort((rng.random(len(groups)), places)), np.empty(len(groups), bool)
+    is_held[shuffled] = np.arange(len(groups)) < np.repeat(np.cumsum(sizes) - sizes + counts, sizes)
+    return is_held

@@ -1,12 +1,13 @@
 """Finds the separator, the header and the decimal mark of a table, as people really save it."""
 
 import collections
+import contextlib
 import csv
 import functools
 import io
 import re
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,32 +45,34 @@ class Sheet(NamedTuple):
         suspects = [text for text in texts if "," in text] if self.separator == "," else texts
         if not (unclear := set(filter(_TWO_WAYS.fullmatch, suspects))):
             return self.cells
-        by_point = set(filter(_NUMBER["."].fullmatch, texts))
-        by_comma = set(filter(_NUMBER[","].fullmatch, suspects))
-        mark = "." if any({*".,"} & {*text} for text in by_point - by_comma) else ","
-        is_settled = (mark == ".") != bool(by_comma - by_point)
+        # Any other number with a point or a comma can be read in one way only.
+        signs = [t for t in texts if ("." in t or "," in t) and t not in unclear]
+        marks = [mark for mark in ".," if any(map(_NUMBER[mark].fullmatch, signs))]
         for row, place in np.argwhere(self.cells.isin(unclear).to_numpy() & is_used):
-            if not is_settled or (is_declared and mark not in cells[row, place]):
+            if len(marks) != 1 or (is_declared and marks[0] not in cells[row, place]):
                 where = f"{self.name}, line {self.cells.index[row]}: {cells[row, place]!r}"
-                raise UsageError(f"{where} has an unclear decimal mark. Save plain numbers.")
-            cells[row, place] = cells[row, place].translate(_PLAIN[mark])
+                advice = "Save it with commas between cells, and no thousands separators"
+                raise UsageError(f"{where} has an unclear decimal mark. {advice}.")
+            cells[row, place] = cells[row, place].translate(_PLAIN[marks[0]])
         return type(self.cells)(cells, self.cells.index, self.cells.columns, dtype=object)
 
 
-def to_numbers(cells: Iterable[str]) -> np.ndarray:
+def to_numbers(cells: Any) -> np.ndarray:
     """Reads each cell by itself, as 0.5, 0,5 or 1.234,5. Other text, and 1,234, gives NaN."""
+    joined = "|".join(["", *cells, ""])
+    if "_" not in joined and not re.search(r"\|[-+]?[1-9]\d?\d?,\d\d\d\|", joined):
+        with contextlib.suppress(ValueError):  # the usual case, and far faster
+            return np.array([text.replace(",", ".") or "nan" for text in cells], float)
     return np.array(list(map(functools.cache(_number), cells)), float)
 
 
 def _number(text: str) -> float:
-    # Python reads 1_0 as ten.
-    if "_" in text or (text[-4:-3] == "," and _TWO_WAYS.fullmatch(text)):
+    if "_" in text or ("," in text and _TWO_WAYS.fullmatch(text)):  # Python reads 1_0 as ten
         return np.nan
-    try:
+    with contextlib.suppress(ValueError):
         return float(text.replace(",", "."))
-    except ValueError:
-        marks = (mark for mark in ".," if _NUMBER[mark].fullmatch(text))
-        return next((float(text.translate(_PLAIN[mark])) for mark in marks), np.nan)
+    marks = (mark for mark in ".," if _NUMBER[mark].fullmatch(text))
+    return next((float(text.translate(_PLAIN[mark])) for mark in marks), np.nan)
 
 
 def column_key(name: str) -> str:

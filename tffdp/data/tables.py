@@ -2,13 +2,13 @@
 
 import dataclasses
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from tffdp.data import fitting, labels, schema
+from tffdp.data import fitting, schema
 from tffdp.data.options import DataOptions
 from tffdp.data.pool import Pool, check_size, numbered
 from tffdp.data.spreadsheet import column_key
@@ -41,7 +41,7 @@ def read(source: object, **keywords: Any) -> Pool:
     found = [fitting.fitted(given[n], cells[n][keep & ~bad[n]], fills=fills) for n in inputs]
     check_size(tables[0].name, (keep.sum(), sum(column.width for column in found)))
     x = np.hstack([column.inputs(cells[column.name][keep]) for column in found], dtype=np.float32)
-    pool = labels.labelled(x, cells[options.label][keep], entries.get(options.label), options.task)
+    pool = fitting.labelled(x, cells[options.label][keep], entries.get(options.label), options.task)
 
     fields: dict[str, Any] = {"conditions": (*pool.conditions, *fitting.conditions(found))}
     if options.client_column:
@@ -66,14 +66,14 @@ def aligned(table: Table, known: Collection[str]) -> pd.DataFrame:
     return frame
 
 
-def _spelt(known: Iterable[str], names: Collection[str]) -> list[str]:
+def _spelt(known: Collection[str], names: Collection[str]) -> list[str]:
     """Each name as it is spelt among the `known`, in whatever case or spacing it was typed."""
     exact = set(known)
     by_key = {column_key(name): name for name in sorted(exact.difference(names))}
     return [name if name in exact else by_key.pop(column_key(name), name) for name in names]
 
 
-def require(table: str, present: Collection[str], names: Iterable[str], advice: str = "") -> None:
+def require(table: str, present: Collection[str], names: Collection[str], advice: str = "") -> None:
     if absent := listing([name for name in names if name not in present]):
         raise UsageError(f"{table} has no column {absent}, only {listing([*present])}. {advice}")
 
@@ -95,21 +95,17 @@ def _joined(tables: list[Table], training: int, options: DataOptions) -> tuple[A
     used = [name for name in header if name not in unused]
     for place, (table, frame) in enumerate(zip(tables, frames, strict=True)):
         require(table.name, frame, used if place < training else {*used} - {*ids})
-        require(first, header, frame.columns.difference(unused), f"{table.name} has: drop_columns.")
+        require(first, header, frame.columns.difference(unused), "Give it in drop_columns.")
         for name in ids:  # before joining, which may turn 1 into 1.0
             frame[name] = schema.texts_of(schema.cells_of(frame[name])) if name in frame else ""
-        _check_last_row(table.name, frame)
+    # A row of totals may have no bad cell, as when its title stands among the clients.
+    totals = {str(c) for frame in frames for c in frame.iloc[-1] if column_key(str(c)) in _TOTALS}
+    if totals and not any(frame.iloc[:-1].isin(totals).any(axis=None) for frame in frames):
+        raise UsageError(f"The last row holds {min(totals)!r}. Delete it if it sums up the rest.")
     texts = [name for frame in frames for name in frame.select_dtypes("category") if name in used]
     joined = pd.concat([frame[used] for frame in frames])
     joined = joined.astype(dict.fromkeys([*texts, *ids], "category"))
     return joined, dict(zip(keys, entries.values(), strict=True))
-
-
-def _check_last_row(table: str, frame: pd.DataFrame) -> None:
-    """A row of totals may have no bad cell, as when its title stands among the clients."""
-    for name, cell in frame.iloc[-1].items():
-        if column_key(str(cell)) in _TOTALS and frame[name].eq(cell).sum() == 1:
-            raise UsageError(f"{table} ends in a row {cell!r}. Delete it, or move an example up.")
 
 
 def _rows_to_keep(frame: Any, bad: dict, tables: list[str], options: DataOptions) -> np.ndarray:
@@ -122,7 +118,7 @@ def _rows_to_keep(frame: Any, bad: dict, tables: list[str], options: DataOptions
         place = f"{tables[row]}, row {frame.index[row]}, column {name!r}"
         lines += f"\n  {place}, first of {bad[name].sum():,}: {listing(texts):.200}"
     if lines and (options.bad_rows in (None, "error") or dropped.all()):
-        advice = "Set bad_rows to 'drop' or 'fill'. For real values, give missing=[] or a schema"
+        advice = "Set bad_rows to 'drop' or 'fill', or give drop_columns, missing or a schema"
         raise UsageError(f"Cells are blank, gaps, not numbers or not declared. {advice}.{lines}")
     if lines:
         counts = f"{dropped.sum():,} dropped, {(is_bad & ~dropped).sum():,} filled"

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tffdp.data import arrays, labels
+from tffdp.data import arrays
 from tffdp.data.pool import Pool
 from tffdp.errors import UsageError
 
@@ -60,7 +60,7 @@ def _examples(dataset: Any, keys: dict[str, Any], task: str | None) -> tuple[lis
     if not all(np.ndim(x) > 1 and np.ndim(y) >= least and len(x) == len(y) for x, y in pairs):
         return [x for x, _ in pairs], [y for _, y in pairs]
     # A batch's size is None, unless drop_remainder fixed it.
-    if spec.shape.rank == 1 and spec.shape[0] and all(labels.is_one_hot(y) for _, y in pairs):
+    if spec.shape.rank == 1 and spec.shape[0] and all(arrays.is_one_hot(y) for _, y in pairs):
         raise UsageError("The elements may be batches or one-hot. Batch without drop_remainder.")
     return [row for x, _ in pairs for row in x], [label for _, y in pairs for label in y]
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from tffdp.data import files, labels
+from tffdp.data import arrays, files
 from tffdp.data.named.downloads import cache_folder, check_labels, fetch, official
 from tffdp.data.pool import CHARACTERS, DIGITS, MAX_CLASSES, Pool, check_size
 from tffdp.errors import UsageError
@@ -77,7 +77,7 @@ def read_leaf(folder: Path, *, schema: dict | None = None) -> Pool:
         pool = _converted(leaf_shards_in(folder), _users, folder)
     if schema is None and pool.features.ndim == 3:
         return replace(pool, classes=CHARACTERS)
-    read = labels.of_arrays(pool.features, pool.labels, schema, "classification")
+    read = arrays.pool_of(pool.features, pool.labels, schema, "classification")
     return replace(read, is_test=pool.is_test, owners=pool.owners, ids=pool.ids)
 
 

@@ -45,9 +45,10 @@ class Sheet(NamedTuple):
         suspects = [text for text in texts if "," in text] if self.separator == "," else texts
         if not (unclear := set(filter(_TWO_WAYS.fullmatch, suspects))):
             return self.cells
-        # Any other number with a point or a comma can be read in one way only.
+        # Any other number with a point or a comma shows the mark, since it has one reading.
         signs = [t for t in texts if ("." in t or "," in t) and t not in unclear]
-        marks = [mark for mark in ".," if any(map(_NUMBER[mark].fullmatch, signs))]
+        commas = [text for text in signs if "," in text] if self.separator == "," else signs
+        marks = [m for m, by in ((".", signs), (",", commas)) if any(map(_NUMBER[m].fullmatch, by))]
         for row, place in np.argwhere(self.cells.isin(unclear).to_numpy() & is_used):
             if len(marks) != 1 or (is_declared and marks[0] not in cells[row, place]):
                 where = f"{self.name}, line {self.cells.index[row]}: {cells[row, place]!r}"

@@ -1,5 +1,9 @@
 """A changed call never returns the old run, and with resume=True any model resumes."""
 
+import importlib
+import sys
+import warnings
+
 import keras
 import numpy as np
 import pandas as pd
@@ -86,3 +90,81 @@ def test_a_callback_stops_the_run_which_is_charged_in_full(train, digits):
     assert run.epsilon == run.plan.epsilon()
     with pytest.raises(UsageError, match="resume=True"):
         train(digits, out=run.path, **QUICK)
+
+
+SHARING = """
+import threading
+import tffdp
+
+LAST = {{}}
+
+class Sharing(tffdp.Algorithm):
+    of_class = {{}}
+
+    def __init__(self):
+        self.own, self.lock = {{}}, {lock}
+
+    def client_update(self, client):
+        {place}["last"] = update = client.train(client.weights)
+        return update
+"""
+
+
+@pytest.mark.parametrize(
+    ("place", "lock"),
+    [
+        ("client.state", None),
+        ("self.own", None),
+        ("self.of_class", None),
+        ("LAST", None),
+        ("self.own", "threading.Lock()"),
+    ],
+)
+def test_an_imported_algorithm_that_shares_is_noticed(
+    place, lock, train, digits, tmp_path, monkeypatch
+):
+    (tmp_path / "sharing.py").write_text(SHARING.format(place=place, lock=lock))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "sharing", raising=False)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        train(digits, algorithm=importlib.import_module("sharing").Sharing(), **QUICK)
+    assert any("ε does not hold" in str(each.message) for each in caught) == (
+        place != "client.state"
+    )
+
+
+def test_a_run_that_lost_its_checkpoint_is_not_done_again_with_its_noise(
+    train, digits, interrupted
+):
+    broken = interrupted(digits, **QUICK)
+    (broken.path / "checkpoint.npz").unlink()
+    with pytest.raises(UsageError, match="no checkpoint"):
+        train(digits, out=broken.path, **QUICK)
+
+
+def test_a_budget_stays_with_its_clients_id(train, tmp_path):
+    random = np.random.default_rng(0)
+    first, second, test = ((random.normal(size=(40, 3)), np.arange(40) % 2) for _ in range(3))
+    call = {"unit": "example", "per_client_noise": True, "epsilon": {"north": 1, "south": 8}}
+
+    def load(*ids):
+        silos = dict(zip(ids, (first, second), strict=True))
+        return tffdp.load(silos, unit="example", val_fraction=0, test=test)
+
+    run, swapped = train(load("north", "south"), rounds=2, **call), load("south", "north")
+    with pytest.raises(UsageError, match="another run"):
+        train(swapped, out=run.path, rounds=2, **call)
+    plan = tffdp.train(swapped, like=run, out=tmp_path / "again").plan
+    assert plan.client_ids == tuple(swapped.train.ids)
+    factors = dict(zip(plan.client_ids, plan.noise_factors, strict=True))
+    assert factors["north"] > 3 * factors["south"]
+
+
+def test_a_larger_model_of_the_same_name_is_calibrated_anew(train, digits, tmp_path):
+    def of_width(width):
+        layers = [keras.layers.Dense(width), keras.layers.Dense(10)]
+        return keras.Sequential([keras.Input((64,)), *layers])
+
+    run = train(digits, model=of_width(2), trust="distributed", epsilon=8, rounds=1, cohort=9)
+    larger = tffdp.train(like=run, model=of_width(40), root=tmp_path)
+    assert larger.plan.dimension > 8 * run.plan.dimension

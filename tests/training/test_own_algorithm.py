@@ -161,6 +161,15 @@ class Boastful(Misshapen):
     traits = STANDARD
 
 
+class Modest(Misshapen):
+    traits = tffdp.Algorithm.traits._replace(is_standard=True)
+
+
+class BySize(Misshapen):
+    def update_scales(self, job, cohort):
+        return job.sizes[cohort] / job.sizes[cohort].mean()
+
+
 class Keeping(tffdp.Algorithm):
     def __init__(self, state):
         self.state = state
@@ -194,6 +203,8 @@ def test_a_subclass_of_a_built_in_algorithm_is_trained_as_itself(path_of, few, m
         ({"algorithm": tffdp.Algorithm()}, "must define"),
         ({"algorithm": Misshapen()}, "What client_update returns"),
         ({"algorithm": Boastful()}, "sets traits"),
+        ({"algorithm": Modest()}, "sets traits"),
+        ({"algorithm": BySize()}, "update_scales"),
         ({"algorithm": Keeping({"a": {}})}, "must be a number"),
         ({"algorithm": Keeping({0: 1})}, "keys must be names"),
         ({"algorithm": Keeping([])}, "stay a dictionary"),

@@ -7,7 +7,7 @@ Decentralized Data"; UserUpdateFedAvg in McMahan et al. 2018, Algorithm 1.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -46,6 +46,9 @@ class Traits(NamedTuple):
 
 
 STANDARD = Traits(sends_local_sgd=True, is_standard=True)
+# What is assumed of a user's code, whatever it inherits or claims.
+UNPROMISED: dict[str, Any] = {"is_own_code": True, "keeps_client_state": True}
+UNPROMISED |= {"sends_local_sgd": False, "is_standard": False}
 
 
 class Algorithm:
@@ -61,8 +64,7 @@ class Algorithm:
     def __init_subclass__(cls) -> None:
         """A subclass may override any step, so what its parent promised no longer holds."""
         if "traits" not in vars(cls):
-            unknown = cls.traits._replace(sends_local_sgd=False, is_standard=False)
-            cls.traits = unknown._replace(is_own_code=True, keeps_client_state=True)
+            cls.traits = cls.traits._replace(**UNPROMISED)
 
     def client_update(self, client: Client) -> Weights:
         """The change that this client asks for, with the shapes of `client.weights`."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from tffdp import declarations
 from tffdp.algorithms import ALGORITHMS
-from tffdp.algorithms.algorithm import Algorithm, Traits
+from tffdp.algorithms.algorithm import UNPROMISED, Algorithm, Traits
 from tffdp.algorithms.views import Weights
 from tffdp.declarations import Overridable, choice, function_of, positive, setting, takes
 from tffdp.errors import UsageError, one_of
@@ -44,8 +44,10 @@ def _algorithm(name: str, value: object) -> object:
     if not isinstance(value, Algorithm):
         return one_of(name, value, ALGORITHMS)
     kind = type(value)
-    if not getattr(value.traits, "is_own_code", False):  # its promises would be taken on trust
+    if not isinstance(value.traits, Traits) or value.traits != value.traits._replace(**UNPROMISED):
         raise UsageError(f"{kind.__name__} sets traits, which only an algorithm with a name may.")
+    if not value.update_scales.__module__.startswith("tffdp."):  # it sees the whole cohort
+        raise UsageError(f"{kind.__name__} sets update_scales, which ε does not cover.")
     for step, arguments in _STEPS.items():
         function_of(arguments)(step, getattr(value, step))
     if all(getattr(kind, step) is getattr(Algorithm, step) for step in _STEPS):  # a misspelt name

@@ -111,16 +111,17 @@ class Experiment:
         return as_json({name: values[name] for name in sorted(names - implied)})
 
     def as_stored(self, run: Run) -> Self:
-        """If the run was made by this very call, it keeps what the recipe then chose for it."""
-        record = run.record
-        same = (self.given, self.identity["data_fingerprint"])
-        if (record["given"], record["data_fingerprint"]) != same:
+        """If this very call made the run, it keeps the rates and clip that were then chosen."""
+        record, ours = run.record, self.identity
+        # The rest of the plan is never taken over: it follows the data's ids and the model's size.
+        clip = ours["plan"]["clip"] if self.was_given_plan else record["plan"]["clip"]
+        same = (self.given, ours["data_fingerprint"], ours["plan"] | {"clip": clip})
+        if (record["given"], record["data_fingerprint"], PLAN_DEFAULTS | record["plan"]) != same:
             return self
         chosen: Record = {name: record.get(name) for name in _TRAINING if name not in self.given}
         settings = dataclasses.replace(self.settings, **chosen)
         stored = dataclasses.replace(self, plan=Plan(**record["plan"]), settings=settings)
-        has_other_plan = self.was_given_plan and stored.plan != self.plan
-        return self if has_other_plan or stored == self else stored
+        return self if stored == self else stored
 
     def differences_from(self, run: Run) -> list[str]:
         """Why a stored run is not this one. A setting that it lacks had its default."""

@@ -33,6 +33,10 @@ from tffdp.training.reacting import Reaction
 Row = dict[str, float]
 
 _MOST_WEIGHT = 1e12
+_OUTSIDE_STATE = (
+    "Your algorithm changed itself or a value outside it, or cannot be pickled to check that. If "
+    "it passes on a client's data, ε does not hold. Keep such values in client.state instead."
+)
 
 
 class Loop:
@@ -76,7 +80,7 @@ class Loop:
                 folder.clear(path)
             self.reaction = Reaction(rule, budget, path) if rule and budget else None
             self.writer, self.state = RunWriter(path, start, record, statement), start.state
-            self.model.stop_training = False
+            self.model.stop_training, self.first_state = False, start.state
             while not reason and self.state.round < last_round:
                 row = self._round()
                 reason = self._reason_to_stop(row) if row else "budget"
@@ -105,7 +109,11 @@ class Loop:
         if self.reaction and not (noise := self.reaction.noise(self.writer.log, self._weights())):
             return {}
         epsilon = plan.epsilon(self.experiment.last_round if self.reaction else before.round + 1)
-        after, metrics = self._watched_round(noise / planned if self.reaction else 1.0)
+        is_watched = before is self.first_state and self.settings.traits.is_own_code
+        memory = is_watched and _memory_of(self.settings.algorithm)
+        after, metrics = self.do_round(before, noise / planned if self.reaction else 1.0)
+        if is_watched and memory != _memory_of(self.settings.algorithm):
+            warnings.warn(_OUTSIDE_STATE, stacklevel=1)
         self.state = self._with_average(after)
         self.writer.note_release(before, self.state)
 
@@ -120,20 +128,6 @@ class Loop:
             row |= columns
         self.writer.log_row(row)
         return row
-
-    def _watched_round(self, noise_factor: float) -> tuple[State, Metrics]:
-        """In the first round, notices an algorithm that keeps something outside its states."""
-        algorithm, before = self.settings.algorithm, None
-        with contextlib.suppress(Exception):  # not all code can be pickled
-            before = not self.state.round and cloudpickle.dumps(algorithm)
-        result = self.do_round(self.state, noise_factor)
-        if before and before != cloudpickle.dumps(algorithm):
-            warnings.warn(
-                "Your algorithm changed itself or a value outside it. No checkpoint has that, and "
-                "ε does not hold if it passes on a client's data. Use client.state, server.state.",
-                stacklevel=1,
-            )
-        return result
 
     def _with_average(self, state: State) -> State:
         window = math.ceil(self.settings.average_last * self.experiment.last_round)
@@ -182,6 +176,18 @@ class Loop:
             if len(losses) and len(losses) - 1 - losses.argmin() == settings.patience:
                 return "patience"
         return "callback" if is_early and self.model.stop_training else None
+
+
+def _memory_of(algorithm: object) -> object:
+    """All that its code can reach. It equals nothing else if that cannot be told."""
+    module = sys.modules.get(type(algorithm).__module__, sys.modules["__main__"])
+    cloudpickle.register_pickle_by_value(module)  # or a class in a module is only its name
+    try:
+        return cloudpickle.dumps(algorithm)
+    except Exception:
+        return object()
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)
 
 
 def _of_raw_updates(job: Job, metrics: Metrics) -> Row:

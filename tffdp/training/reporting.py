@@ -68,7 +68,7 @@ def _caveats(record: Record) -> Iterator[str]:
         )
     if own := record["own_code"] + ["callback"] * bool(record["callback"]):
         yield (
-            f"Anything that your own code ({', '.join(own)}) keeps, or reads from the data. ε "
-            "holds only as long as a client's step shares nothing but the update that it returns. "
-            "Your own model's initial weights and fixed layers are treated as public."
+            f"Anything that your own code ({', '.join(own)}) keeps, or reads beside what it is "
+            "given. ε holds only as long as a client's step shares nothing but the update that it "
+            "returns. Your own model's initial weights and fixed layers are treated as public."
         )

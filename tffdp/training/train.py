@@ -100,7 +100,7 @@ def run_experiment(
 
     experiment = experiment.as_stored(earlier) if earlier else experiment
     start = checkpoint.read(path) if earlier else None
-    if earlier and not start and experiment.settings.seed is None and (path / METRICS).exists():
+    if earlier and not start and (path / METRICS).exists():
         raise UsageError(f"{path} is unfinished and has no checkpoint. {AFRESH}")
     loop = Loop(experiment, start.key if start else seeds.key_from(experiment.settings.seed))
     say(f"Resuming the run in {path}." if earlier else _choices(experiment, path))

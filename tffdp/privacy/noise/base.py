@@ -84,6 +84,10 @@ class Noise:
     recurrence: Any = None  # a draws.Recurrence, if it is correlated
     grid: Any = None  # of a secure sum: see distributed.py
 
+    def __init_subclass__(cls) -> None:
+        if "encode" in vars(cls):  # so its parent's promise no longer holds
+            cls.is_plain_sum = vars(cls).get("is_plain_sum", False)
+
     def __init__(self, plan: "Plan", clipper: Clipper) -> None:
         self.plan, self.clipper = plan, clipper
 

@@ -76,7 +76,7 @@ def round_origin(numbers: np.ndarray) -> float:
 def conditions(columns: list[Column]) -> list[str]:
     """What these columns took from the data."""
     found = [column for column in columns if not column.is_declared]
-    taken = ["the columns' types"] * bool(found)
+    taken = ["the columns' types"] if found else []
     taken += ["the categories of text columns"] * any(c.categories for c in found)
     taken += ["the values that fill bad cells"] * any(c.fill is not None for c in found)
     taken += ["the origins that large numbers are counted from"] * any(c.origin for c in found)

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from tffdp.data import arrays, fitting, images, named, partitions, schema, splitting, table_files
-from tffdp.data import tensorflow_data as tf_data
 from tffdp.data.dataset import FederatedData
 from tffdp.data.options import DataOptions
 from tffdp.data.pool import Pool, first_alike
@@ -43,7 +42,7 @@ def load(source: object, **keywords: Any) -> FederatedData:
         given.setdefault("person_column", named.PATIENT)
     if options.schema is not None:
         given["schema"] = schema.parse(options.schema, options.label_column, options.task)
-    ours = {_read_tables: _FOR_TF_DATA | _FOR_TABLES, tf_data.read: _FOR_TF_DATA}
+    ours = {_read_tables: _FOR_TF_DATA | _FOR_TABLES, arrays.read_datasets: _FOR_TF_DATA}
     applying = ours.get(read.func) or {*inspect.signature(read).parameters}
     if unfit := given.keys() & {"only_digits", *_FOR_TF_DATA, *_FOR_TABLES} - {"task", *applying}:
         raise UsageError(f"{min(unfit)} does not apply to {name}. Leave it out.")
@@ -83,8 +82,8 @@ def _resolve(source: Any) -> tuple[str, functools.partial]:
     pandas = sys.modules.get("pandas")  # whoever has a DataFrame has imported it
     if pandas and any(isinstance(part, pandas.DataFrame) for part in parts):
         return "dataframe", functools.partial(_read_tables, source)
-    if any(map(tf_data.is_tensorflow_data, parts)):
-        return "client-data", functools.partial(tf_data.read, source)
+    if any(map(arrays.is_tensorflow_data, parts)):
+        return "client-data", functools.partial(arrays.read_datasets, source)
     return "arrays", functools.partial(arrays.read, source)
 
 

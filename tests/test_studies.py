@@ -69,6 +69,17 @@ def test_schedules(study, tmp_path):
 
 
 @pytest.mark.exhaustive
+def test_the_published_schedules_are_averaged_over_seeds(tmp_path):
+    report = tffdp.reproduce("schedules", data="digits", out=tmp_path)
+    runs = [tffdp.load_run(file.parent) for file in tmp_path.glob("published*/flat/**/run.json")]
+    losses = pd.Series([run.test_loss for run in runs])
+    assert len(losses) == 3 and f"{losses.mean():.4f} ± {losses.std():.4f}" in report
+    assert "digits, 270 training clients" in report
+    groups = pd.read_csv(tmp_path / "plots" / "published" / "summary.csv").group
+    assert set(groups) == {"flat", "step5_low_to_high", "step5_high_to_low"}
+
+
+@pytest.mark.exhaustive
 def test_client_level(study, tmp_path):
     report, runs = study("client-level")
     for clients, delta in [(100, 1e-3), (1000, 1e-5), (10_000, 1e-6)]:

@@ -6,7 +6,7 @@ A block may have:
     published_on: the name and title of the published data. Any other is called a stand-in.
     table: headings by column. A score is shown as its mean ± its standard deviation over the runs
         that are equal in the other columns.
-    comparison: a folder under plots/, for all that `compare` saves.
+    comparison, labels: a folder under plots/ for all that `compare` saves, and its new names.
     plot, title, y, x: a figure's name and title, and axis labels by column. `x` is a column of
         the runs or of their rounds, by default the round.
     curve, panel, stacked, axes: the column whose values get a curve each, that whose values get a
@@ -58,7 +58,7 @@ def _paragraphs(block: Keywords, runs: pd.DataFrame, out: Path) -> Iterator[str]
         cells = summary.text_table(rows, list(keys), scores)[list(headings)]
         yield tables.as_markdown(cells.rename(columns=headings), notes=results.notes(runs)).rstrip()
     if name := block.get("comparison"):
-        comparison.compare([*runs.run]).save(out / "plots" / name)
+        comparison.compare([*runs.run], labels=block.get("labels")).save(out / "plots" / name)
         yield f"![Overview](plots/{name}/overview.png)"
     if name := block.get("plot"):
         with figures.plot_style():

@@ -160,14 +160,14 @@ def draw(ax: Any, frame: pd.DataFrame, x: str, y: str, by: str, styles: Keywords
     is_numeric = values.dtype.kind in "iuf" and values.abs().lt(float("inf")).all()
     names, curves = [as_text(value) for value in values], frame.groupby(by, sort=False)
     for number, (label, rows) in enumerate(curves):
-        line = {} if is_numeric else {"linestyle": ""}
+        line = {} if is_numeric else {"linestyle": "", "markevery": 1}
         style = styles.setdefault(label, figures.line_style(len(styles)) | line)
         means = summary.over_seeds(rows.sort_values(x) if is_numeric else rows, x, [y])
         shift = ((number + 0.5) / len(curves) - 0.5) / 2  # or the bars would hide each other
         at = means[x] if is_numeric else [names.index(as_text(each)) + shift for each in means[x]]
         plots.draw_mean(ax, at, means[y], means[f"{y}_std"], [*styles].index(label), bars, **style)
     if not is_numeric:
-        slant = {"rotation": 30, "ha": "right"} if len("".join(names)) > 25 else {}
+        slant = {"rotation": 45, "ha": "right"} if len("".join(names)) > 25 else {}
         ax.set_xticks(range(len(names)), names, **slant, **figures.AS_TYPED)
         ax.set_xlim(-0.5, len(names) - 0.5)
     # Values over a factor of ten get a log axis, unless they are evenly spaced, as 1 to 10 are.

@@ -4,6 +4,7 @@ A column's cells are an array of numbers, or of stripped texts. Each cell is rea
 whatever the other rows hold. What a schema leaves out is fitted in `fitting`.
 """
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -106,7 +107,11 @@ def text_of(cell: object) -> str:
 
 
 def texts_of(cells: Any) -> np.ndarray:
-    return np.fromiter(map(text_of, cells), object)
+    with contextlib.suppress(TypeError):  # the usual case, and far faster
+        if "".join(cells).isascii():
+            return np.fromiter(map(str.strip, cells), object)
+    is_whole = isinstance(cells, np.ndarray) and cells.dtype.kind in "iu"
+    return np.fromiter(map(str, cells.tolist()) if is_whole else map(text_of, cells), object)
 
 
 def cells_of(series: Any) -> np.ndarray:

@@ -97,7 +97,7 @@ def interrupted(train, monkeypatch, tmp_path):
 
     def run(data, **options):
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(RunWriter, "_is_checkpoint_due", lambda _, state: state.round == 3)
+            patch.setattr(RunWriter, "_is_checkpoint_due", lambda writer: len(writer.log.rows) == 3)
             train(data, out=tmp_path / "interrupted", callback=interrupt, **options)
         return tffdp.load_run(tmp_path / "interrupted")
 

@@ -96,7 +96,7 @@ def test_a_killed_run_resumes_in_a_new_process_as_if_unbroken(tmp_path):
     pause = """
 import sys, time, tffdp.cli
 from tffdp.runs import writer
-writer._LEAST_SECONDS_BETWEEN_CHECKPOINTS, writer._MOST_SHARE_FOR_CHECKPOINTS = 0, 1e9
+writer._LEAST_SECONDS, writer._MOST_SHARE = 0, 1e9
 log_row = writer.RunWriter.log_row
 def pausing(self, row):
     log_row(self, row)

@@ -36,10 +36,8 @@ class Declared:
     def __post_init__(self) -> None:
         for name, field in fields(type(self)).items():
             value, check = getattr(self, name), field.metadata["check"]
-            if value is None or check:
-                object.__setattr__(
-                    self, name, field.default if value is None else check(name, value)
-                )
+            kept = field.default if value is None else check(name, value) if check else value
+            object.__setattr__(self, name, kept)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -137,9 +135,7 @@ def takes(function: Any, arguments: int) -> bool:
 def function_of(arguments: int) -> Check:
     def check(name: str, value: object) -> object:
         if not takes(value, arguments):
-            raise UsageError(
-                f"{name} must be a function of {arguments} argument(s): see help(train)."
-            )
+            raise UsageError(f"{name} must be a function of {arguments} argument(s).")
         return value
 
     return check

@@ -49,10 +49,7 @@ def check_free(folder: Path, names: Iterable[str]) -> None:
         file = folder / name
         is_ours = file.is_file() and _entry(name, file.read_bytes()) in listed
         if file.is_symlink() or (file.exists() and not is_ours):
-            raise UsageError(
-                f"{file} was not written by tffdp, or has been changed since, so it is not "
-                "replaced. Move it, or choose another folder."
-            )
+            raise UsageError(f"{file} was not written by tffdp. Move it, or use another folder.")
 
 
 def save_files(folder: Path, files: Mapping[str, bytes | str]) -> list[Path]:

@@ -11,7 +11,7 @@ import numpy as np
 import tffdp
 from benchmarks.task import CLIENT_LR, Examples, Task, Trace, change, initial_weights
 from tffdp.data import Clients
-from tffdp.models import text
+from tffdp.models import architectures
 from tffdp.models.architectures import ARCHITECTURES
 from tffdp.runs.writer import RunWriter
 
@@ -60,7 +60,7 @@ def options_of(task: Task) -> dict[str, Any]:
 def model_of(task: Task) -> keras.Model:
     shape = Examples(task).pixels.shape[1:]
     if task.model == "lstm":
-        model = text.lstm(*shape, _TOKENS)
+        model = architectures.lstm(*shape, _TOKENS)
     else:
         if task.model == "mlp-wide":
             hidden = [keras.layers.Dense(width, activation="relu") for width in (512, 256, 128)]

@@ -27,7 +27,7 @@ def test_the_plainest_call(name, least, real_data, train, capsys):
 @pytest.mark.parametrize(
     ("options", "advice"),
     [
-        ({"recipe": "thesis"}, "will probably drown.*recipe='best'"),
+        ({"recipe": "thesis"}, "will probably drown.*'best'"),
         ({"noise": 5, "cohort": 2, "rounds": 20}, "will drown.*larger cohort"),
         ({"recipe": "best", "clip": 1, "server_lr": 500}, "Lower server_lr"),
     ],

@@ -8,7 +8,7 @@ import pytest
 from scipy import special
 
 import tffdp
-from tffdp.models import text
+from tffdp.models import architectures
 from tffdp.models.network import Network
 from tffdp.models.tasks import TASKS
 
@@ -106,7 +106,7 @@ def test_a_large_vocabulary_is_scored_in_small_batches(train, monkeypatch):
 
 
 def test_tffs_lstm_has_its_published_size():
-    assert text.lstm(80, 90).count_params() == 820_522
+    assert architectures.lstm(80, 90).count_params() == 820_522
 
 
 @pytest.mark.parametrize(

@@ -29,9 +29,7 @@ def reading(path: Path, kind: str, most_bytes: int = 2_000_000_000) -> Iterator[
         raise
     except Exception as error:  # zipfile and NumPy alone raise a dozen types on bad bytes
         cause = getattr(error, "strerror", None) or f"it is damaged, cut short or not {kind}"
-        raise UsageError(
-            f"Cannot read {path}: {cause} ({str(error) or type(error)!s:.200})."
-        ) from None
+        raise UsageError(f"Cannot read {path}: {cause} ({error!r:.200}).") from None
 
 
 def visible_in(folder: Path) -> list[Path]:

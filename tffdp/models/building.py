@@ -16,8 +16,8 @@ from keras import layers
 from tffdp import seeds
 from tffdp.data import FederatedData
 from tffdp.errors import UsageError, first_line, one_of
-from tffdp.models import IMAGE_MODELS, NAMED_MODELS, TEXT_MODELS, AnyModel, preprocessing, text
-from tffdp.models.architectures import ARCHITECTURES
+from tffdp.models import IMAGE_MODELS, NAMED_MODELS, TEXT_MODELS, AnyModel, preprocessing
+from tffdp.models.architectures import ARCHITECTURES, lstm, ngram
 from tffdp.models.frameworks import framework
 from tffdp.models.preprocessing import in_float32
 from tffdp.models.tasks import task_of
@@ -55,7 +55,7 @@ def _named(name: str, data: FederatedData, shape: tuple[int, ...]) -> keras.Mode
         raise UsageError(f"The model {name} needs images; {data.name} has flat inputs. Try linear.")
     with _fitting(data), in_float32():
         if is_text:
-            return getattr(text, name)(shape[0], len(data.classes))
+            return {"lstm": lstm, "ngram": ngram}[name](shape[0], len(data.classes))
         output = layers.Dense(len(data.classes) or 1)
         if data.task == "regression":  # start from the target's centre, and keep each row's length
             output.kernel_initializer = keras.initializers.Zeros()

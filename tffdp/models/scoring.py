@@ -43,9 +43,7 @@ def by_label(
         parts.append({"example": places[counts.nonzero()[0]], **counted})
         for metric in network.objective.metrics:
             metric(*(ops.convert_to_tensor(a[counts]) for a in (y, output, predictions)))
-    return (
-        {name: np.concatenate([part[name] for part in parts]) for name in parts[0]} if parts else {}
-    )
+    return {name: np.concatenate([part[name] for part in parts]) for name in next(iter(parts), {})}
 
 
 def score(network: Network, weights: Array, clients: Clients, data: FederatedData) -> Scores:

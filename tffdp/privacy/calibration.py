@@ -80,8 +80,6 @@ def calibrate(
 def plan_for(
     clients: Clients,
     keywords: Mapping[str, Any],
-    *,
-    local_work: Mapping[str, Any] | None = None,
     count_weights: Callable[[], int] | None = None,
     client_dropout: float = 0.0,
     most_updates: int = DEFAULT_MOST_UPDATES,
@@ -92,13 +90,11 @@ def plan_for(
         clients: Or their number, or a list of their sizes.
         keywords: Those of `calibrate`, or `noise` in place of `epsilon`. The caller has
             checked those two. None stands for "not given".
-        local_work: `batch_size`, and `local_epochs` or `local_steps`. Only DP-SGD plans them.
         count_weights: Gives the model's number of weights. It is called only if ε depends on that.
         client_dropout: Under distributed trust, it sets the default `min_survivors`.
         most_updates: Of clients in the whole run, if a cohort is chosen that earns no credit.
     """
     options = PrivacyOptions(**picked(PrivacyOptions, keywords))
-    keywords = {**keywords, **(local_work or {})} if options.is_dp_sgd else keywords
     fields = {name: value for name, value in keywords.items() if value is not None}
     epsilon, noise, ratio = (fields.pop(name, None) for name in ("epsilon", "noise", "noise_ratio"))
     count_noise = fields.pop("count_noise", None)  # it limits z, but has no effect on ε
@@ -127,15 +123,9 @@ def plan_for(
 
 
 def checked_plan(
-    plan: Plan,
-    clients: Clients,
-    given: Mapping[str, Any],
-    *,
-    local_work: Mapping[str, Any] | None = None,
-    count_weights: Callable[[], int],
+    plan: Plan, clients: Clients, given: dict[str, Any], count_weights: Callable[[], int]
 ) -> Plan:
     """A user's plan, if its ε holds for these clients and the keywords given beside it agree."""
-    given = {**given, **(local_work or {})} if plan.is_dp_sgd else dict(given)
     # These two may change a plan, since ε does not depend on them.
     changes: dict[str, Any] = {n: given.pop(n) for n in ("clip", "count_noise") if n in given}
     for name, value in sorted(given.items()):

@@ -10,8 +10,7 @@ import pandas as pd
 from tffdp import figures, quiet
 from tffdp.errors import UsageError, one_of
 from tffdp.privacy.display import format_epsilon
-from tffdp.runs.own_data import data_of
-from tffdp.runs.run import Run, with_model
+from tffdp.runs.run import Run, data_of, with_model
 
 
 class Evaluation(pd.DataFrame):

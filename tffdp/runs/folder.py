@@ -35,10 +35,7 @@ def locked(folder: Path) -> Iterator[None]:
     except filelock.Timeout:
         raise UsageError(f"Another process is writing {folder}. Wait, or choose another.") from None
     except OSError as error:
-        raise UsageError(
-            f"Cannot write the run to {folder}: {error}. Its last checkpoint, if any, is whole: "
-            "mend the cause and give the same command again."
-        ) from error
+        raise UsageError(f"Cannot write {folder}: {error}. Mend that, and try again.") from error
 
 
 def forget_secrets(folder: Path) -> None:

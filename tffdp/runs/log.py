@@ -101,9 +101,7 @@ class CsvLogger:
         for name in {"round", "epsilon", "sigma"} & set(values):
             raise UsageError(f"The column {name} comes from the plan, and cannot be set.")
         if values.get("num_examples") != 0:  # TFF reports a loss of 0 for an empty cohort
-            values = {
-                to: values[name] for name, to in _TFF_METRICS.items() if name in values
-            } | values
+            values = {to: values[of] for of, to in _TFF_METRICS.items() if of in values} | values
         values["epsilon"] = plan.epsilons[done - 1] if plan else math.inf
         values["sigma"] = plan.noise_multipliers[done - 1] if plan else 0
         self._log.add({"round": done} | values)

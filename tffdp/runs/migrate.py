@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from tffdp import paths
+from tffdp.data import is_named
 from tffdp.privacy.statement import conditional_paragraph
 from tffdp.runs.record import Record, experiment_digest
 
@@ -27,17 +28,9 @@ _UNRECORDED |= {"mechanism": "independent", "trust": "central", "client_dropout"
 _UNRECORDED |= {"task": "classification", "device": "cpu", "command": "tffdp train --like RUN"}
 _IDENTITY = (*_SETTINGS, "data", "data_options", "data_fingerprint", "plan")
 _CODE_DIGEST = re.compile(r"(-not-comparable)?-[0-9a-f]{12,}\b")  # it followed the code's name
-_NAMED_DATA = re.compile(
-    r"(fashion-|e|fe)?mnist(-writers|-balanced)?|cifar10|digits|breast-cancer|acute-inflammations"
-    r"|synthetic:.*"
-)
-_FILES_OF_KNOWN_CLASSES = (".sqlite", ".sqlite3", ".db", ".lzma", ".xz", ".bin")
 # The files that can be told by their first line, and those that were written beside each.
 _OLD_RESULTS = {
-    "runs.csv": (
-        rb"name,.*epsilon_spent",
-        ("tuning.md", "summary.md", "summary.tex", "*_by_*.p[nd][gf]"),
-    ),
+    "runs.csv": (rb"name,.*epsilon_spent", ("tuning.md", "summary.[mt][de]*", "*_by_*.p[nd][gf]")),
     "table.csv": (rb"(name|data,recipe),.*epsilon_spent", ()),
     "report.md": (rb"# .*\(\w+ scale\)", ("sweep.toml", "confusion_*.csv", "plots/**/*.*")),
 }
@@ -103,18 +96,13 @@ def _presumably_given(record: Record) -> Record:
 
 def _conditions(record: Record) -> list[str]:
     """What 58594b4 took from the data without noise. In doubt, a condition is included."""
-    name, options, found = record["data"], record["data_options"], []
-    is_own = not _NAMED_DATA.fullmatch(name)
-    if is_own and Path(name).suffix.lower() not in _FILES_OF_KNOWN_CLASSES:
-        found.append("the list of classes, and any columns' types, categories and filled cells")
+    options, found = record["data_options"], []
+    if not is_named(record["data"]):
+        found.append("any classes, columns and filled cells, and the first release's split")
     if options.get("partition", "iid") not in ("iid", "similarity:1"):
         found.append("the labels, by which the examples were partitioned")
     if options.get("standardize"):
         found.append("the inputs' means and standard deviations")
     if options.get("pca"):
         found.append("the principal components")
-    has_few_clients = record["unit"] != "client" or record["clients"] < 50
-    splits_rows = options.get("test_fraction") or (has_few_clients and "partition" not in options)
-    if is_own and (splits_rows or "bad_rows" in options):
-        found.append("labels and other clients' sizes, by the first release's split")
     return found

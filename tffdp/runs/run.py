@@ -1,4 +1,4 @@
-"""A run, as read from its folder."""
+"""A run, as read from its folder, and its data, which a folder never holds."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tffdp.data import FederatedData, is_named, load
 from tffdp.errors import UsageError
 from tffdp.paths import typed_path
 from tffdp.privacy.display import conditional_note, format_epsilon
@@ -95,7 +96,6 @@ class Run:
         load_keras()  # only now, since it takes seconds
         from tffdp.data.inputs import encode
         from tffdp.models.saved import Saved
-        from tffdp.runs.own_data import loaded_like
 
         record = with_model(self).record
         described = loaded_like(self, data).describe() if record["classes"] is None else record
@@ -158,6 +158,28 @@ def with_model(given: Run | str | os.PathLike[str]) -> Run:
     if not run.model_path.is_file():
         raise UsageError(f"{run.path} has no {MODEL}, so there is no model to use.")
     return run
+
+
+def data_of(run: Run, source: object = None, test: object = None) -> FederatedData:
+    """The very data that `run` was trained on. Clients that it pooled are still apart."""
+    data = loaded_like(run, source, test=test)
+    seen = data.pooled() if run.record["data_options"].get("pooled") else data
+    if seen.fingerprint != run.record["data_fingerprint"]:
+        raise UsageError(f"{data.name} is not the data of {run.path}: rows or split differ.")
+    return data
+
+
+def loaded_like(run: Run, source: object, **changes: object) -> FederatedData:
+    """Loads `source`, or else the run's named data, with the run's options and these changes."""
+    if isinstance(source, FederatedData):
+        return source
+    name, options = run.record["data"], dict(run.record["data_options"])
+    if source is None and not is_named(name):
+        raise UsageError(f"{run.path} does not hold its data, {name}. Give it with --data (data=).")
+    if "test" in options and changes.get("test") is None and "test_fraction" not in changes:
+        raise UsageError(f"{run.path} does not hold its test set. Give it with --test (test=).")
+    options.pop("pooled", None)
+    return load(name if source is None else source, **options | changes)
 
 
 def read_record(file: Path) -> Record:

@@ -25,9 +25,8 @@ from tffdp.runs.log import Log
 from tffdp.runs.record import Record
 from tffdp.runs.run import METRICS, RECORD, STATEMENT
 
-_LEAST_SECONDS_BETWEEN_CHECKPOINTS = 2.0
-_MOST_SHARE_FOR_CHECKPOINTS = 0.02
-_BYTES_WRITTEN_A_SECOND = 2e8  # a guess, until a checkpoint shows that the disk is slower
+_LEAST_SECONDS = 2.0  # between checkpoints
+_MOST_SHARE = 0.02  # of the time, for checkpoints
 _ROUNDING = 1e-5  # of the weights' norm
 _RELEASED_LINE = re.compile(rb"\n(\d+) (\d+) ?([-+.\w]*);")  # one that a crash cut short has no ;
 
@@ -59,9 +58,7 @@ class RunWriter:
 
     def note_release(self, before: State, after: State) -> None:
         """Called before anything of a round is shown."""
-        checksum = zlib.crc32(
-            repr(after.privacy.clip).encode(), zlib.crc32(after.weights.tobytes())
-        )
+        checksum = zlib.crc32(after.weights.tobytes() + repr(after.privacy.clip).encode())
         if after.round <= self._shown_rounds:
             self._check_redone(after, checksum)
             if after.round == self._shown_rounds:
@@ -70,7 +67,7 @@ class RunWriter:
         projection = _projection(after.weights) if self._record["own_code"] else ""
         with (self.path / folder.RELEASED).open("a", encoding="ascii") as file:
             file.write(f"\n{after.round} {checksum} {projection};")
-        if self._is_checkpoint_due(before):
+        if self._is_checkpoint_due():
             started = time.monotonic()
             checkpoint.write(self.path, Checkpoint(self._key, before, self.log.text()))
             self.write_record(before.round)
@@ -108,24 +105,15 @@ class RunWriter:
             return
         rounding = _ROUNDING * np.linalg.norm(state.weights)
         if line and line[3] and not abs(float(line[3]) - _projection(state.weights)) <= rounding:
-            raise UsageError(
-                f"Round {state.round} of {self.path} came out differently when it was done again, "
-                f"so your code has changed, and its noise may not be used again. {AFRESH}"
-            )
+            raise UsageError(f"Round {state.round} differs: your code has changed. {AFRESH}")
         if not self._record["redone_rounds_differ"]:
             self._record["redone_rounds_differ"] = True
             self.write_record(state.round - 1)
-            warnings.warn(
-                f"Round {state.round} may have come out differently when it was done again, as it "
-                "can on another machine. The guarantee leaves out the earlier attempt.",
-                stacklevel=1,
-            )
+            differs = f"Round {state.round} may have come out differently when it was done again"
+            warnings.warn(f"{differs}. The guarantee leaves out the earlier attempt.", stacklevel=1)
 
-    def _is_checkpoint_due(self, state: State) -> bool:
-        arrays = (array for own in state.clients.values() for array in own.values())
-        size = state.weights.nbytes + sum(array.nbytes for array in arrays)
-        cost = max(self._seconds_to_save, size / _BYTES_WRITTEN_A_SECOND)
-        pause = max(cost / _MOST_SHARE_FOR_CHECKPOINTS, _LEAST_SECONDS_BETWEEN_CHECKPOINTS)
+    def _is_checkpoint_due(self) -> bool:
+        pause = max(self._seconds_to_save / _MOST_SHARE, _LEAST_SECONDS)
         return time.monotonic() >= self._saved_at + pause
 
 

@@ -32,17 +32,10 @@ def before_training(experiment: Experiment) -> None:
     if plan.clip == "adaptive" and not traits.is_linear:
         bearable /= 4  # noise lengthens the updates, the clip follows them, and the noise the clip
     if plan.protects_clients and noise / rounds > _MOST_NOISE_OVER_SIGNAL:
-        _warn(
-            f"Noise will drown this model: {np.mean(plan.cohort_sizes):,.0f} clients a round are "
-            "too few to hide one among them, whatever the learning rate. Use a larger cohort, more "
-            "clients or a larger ε, or protect rows with unit='example'."
-        )
+        _warn("Noise will drown any model. Use a larger cohort or ε, or unit='example'.")
     elif drift > bearable and not (settings.server_step or settings.server_optimizer == "adam"):
-        _warn(
-            f"Noise will probably drown this model: it moves each weight by about {drift:.2g} over "
-            f"the run, and such a model bears about {bearable:.2g}. Lower server_lr, or leave the "
-            "rates and the clip to recipe='best'."
-        )
+        moves = f"it moves each weight by {drift:.2g}, and such a model bears about {bearable:.2g}"
+        _warn(f"Noise will probably drown this model: {moves}. Lower server_lr, or try 'best'.")
 
 
 def after_training(run: Run) -> None:

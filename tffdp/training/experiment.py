@@ -15,7 +15,7 @@ from tffdp.data import DataOptions, FederatedData, load
 from tffdp.errors import UsageError, one_of, whole_number
 from tffdp.privacy import calibration
 from tffdp.privacy.accounting.renyi_filter import RenyiFilter
-from tffdp.privacy.plan import Plan
+from tffdp.privacy.plan import Plan, PrivacyOptions
 from tffdp.quiet import load_keras
 from tffdp.runs.record import PLAN_DEFAULTS, Record, differences, digest
 from tffdp.runs.run import Run
@@ -23,8 +23,6 @@ from tffdp.training import recipes
 from tffdp.training.settings import PlanOptions, RunSettings, Settings
 
 KEYWORDS = declarations.names(Settings, DataOptions)
-PLANNED = declarations.names(PlanOptions)
-LOCAL_WORK = ("batch_size", "local_epochs", "local_steps")  # under DP-SGD the plan fixes these too
 # A run may resume on another device, and a callback only watches.
 _TRAINING = sorted({*declarations.names(RunSettings, RoundSettings)} - {"device", "callback"})
 
@@ -148,12 +146,15 @@ class Experiment:
             if not len(data.validation.rows):
                 raise UsageError(f"{name} needs validation data. Set val_fraction above 0.")
             if plan.protects_clients and set(data.validation.ids) & set(data.train.ids):
-                raise UsageError(
-                    f"{name} would steer the run by un-noised rows of the protected clients, since "
-                    "with under 50 clients validation holds out rows of each. Use stop_after."
-                )
+                raise UsageError(f"{name} would read rows of the protected clients, with no noise.")
         if settings.engine == "tff":
             tff_engine.check_supported(plan, settings, settings.device)
+
+
+def planned(options: PrivacyOptions) -> set[str]:
+    """The keywords that a plan stands for. Under DP-SGD, ε depends on the local work too."""
+    local_work = ("batch_size", "local_epochs", "local_steps") if options.is_dp_sgd else ()
+    return {*declarations.names(PlanOptions), *local_work}
 
 
 def named(keywords: Mapping[str, object]) -> dict[str, Any]:
@@ -172,9 +173,6 @@ def _loaded(source: object, options: dict[str, Any], settings: Settings) -> Fede
 def _plan(data: FederatedData, plan: Plan | None, settings: Settings) -> Plan:
     """A new plan from all the settings, or the given one if the user's keywords agree with it."""
 
-    def values(names: tuple[str, ...]) -> dict[str, Any]:
-        return {n: getattr(settings, n) for n in names if plan is None or n in settings.given}
-
     def count_weights() -> int:
         load_keras()  # it takes seconds, and few plans need it
         from tffdp.models import building
@@ -182,14 +180,12 @@ def _plan(data: FederatedData, plan: Plan | None, settings: Settings) -> Plan:
         model = building.build(settings.model, data, settings.seed)
         return sum(math.prod(variable.shape) for variable in model.trainable_variables)
 
-    shared: dict[str, Any] = {"local_work": values(LOCAL_WORK), "count_weights": count_weights}
+    values = {name: getattr(settings, name) for name in planned(settings)}
     if plan:
-        return calibration.checked_plan(plan, data.train, values(PLANNED), **shared)
-    if settings.recipe == "best":
-        shared["most_updates"] = recipes.traits_of(data, settings).most_updates
-    return calibration.plan_for(
-        data.train, values(PLANNED), client_dropout=settings.client_dropout, **shared
-    )
+        given = {name: values[name] for name in settings.given & values.keys()}
+        return calibration.checked_plan(plan, data.train, given, count_weights)
+    updates = recipes.most_updates(data, settings)
+    return calibration.plan_for(data.train, values, count_weights, settings.client_dropout, updates)
 
 
 def _is_code(value: object) -> bool:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 Rule = Callable[["pd.DataFrame", list[np.ndarray], float], float]
 
 # The columns that a rule sees. The others may come from the training data, with no noise.
-_SAFE_COLUMNS = ("round", "sigma", "clip", "val_acc", "val_loss", "val_balanced_acc", "val_roc_auc")
+_SAFE = ("round", "sigma", "clip", "val_acc", "val_loss", "val_balanced_acc", "val_roc_auc")
 
 
 def plateau(log: pd.DataFrame, weights: list[np.ndarray], even_noise: float) -> float:
@@ -62,9 +62,7 @@ class Reaction:
         if len(log.rows) > len(self._chosen):
             raise UsageError(f"{self._file} is gone. {AFRESH}")
         if len(log.rows) == len(self._chosen):
-            choice = self._rule(
-                log.frame().filter(_SAFE_COLUMNS), weights, self._budget.even_noise()
-            )
+            choice = self._rule(log.frame().filter(_SAFE), weights, self._budget.even_noise())
             choice = real_number("The noise that react returns", choice, below=MOST_NOISE)
             if not self._budget.admit(choice):
                 return 0

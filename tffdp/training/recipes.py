@@ -52,6 +52,10 @@ def traits_of(data: FederatedData, settings: Settings) -> ModelTraits:
     return traits._replace(noise_tolerance=0.15, longest_step=longest_step, passes=100)
 
 
+def most_updates(data: FederatedData, settings: Settings) -> int:
+    return (traits_of(data, settings) if settings.recipe == "best" else ModelTraits()).most_updates
+
+
 def thesis(data: FederatedData, settings: Settings) -> Settings:
     settings = settings.with_defaults(model="thesis" if data.is_image else "logistic")
     if settings.is_dp_sgd or settings.traits.pools_clients:

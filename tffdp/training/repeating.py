@@ -10,9 +10,8 @@ from tffdp import declarations
 from tffdp.data import DataOptions, FederatedData, is_named
 from tffdp.errors import UsageError
 from tffdp.privacy.plan import Plan
-from tffdp.runs.own_data import loaded_like
-from tffdp.runs.run import Run
-from tffdp.training.experiment import LOCAL_WORK, PLANNED, Experiment, named
+from tffdp.runs.run import Run, loaded_like
+from tffdp.training.experiment import Experiment, named, planned
 
 Keywords = dict[str, Any]
 
@@ -35,18 +34,18 @@ def experiment_like(
     record, changes = run.record, named(changes)
     changes = {n: v for n, v in changes.items() if v is not None or n not in ("epsilon", "noise")}
     if missing := [f"{name}=" for name in record["own_code"] if name not in changes]:
-        raise UsageError(
-            f"{run.path} does not hold your own code. Give {', '.join(missing)} again."
-        )
+        raise UsageError(f"{run.path} does not hold your code. Give {', '.join(missing)} again.")
     for pair in _ALTERNATIVES:
         if any(changes.get(name) is not None for name in pair):
             changes = dict.fromkeys(pair) | changes
 
     keywords = _without(record["given"], {"plan"})
-    planned = {*PLANNED, *(LOCAL_WORK if run.plan.is_dp_sgd else ())}
     if plan is not None:
-        keywords = _without(keywords, planned)
-    elif "plan" in record["given"] and changes.keys() & planned <= {"clip", "count_noise"}:
+        keywords = _without(keywords, planned(plan))
+    elif "plan" in record["given"] and changes.keys() & planned(run.plan) <= {
+        "clip",
+        "count_noise",
+    }:
         plan = run.plan  # ε depends on neither of those two
     elif "plan" in record["given"]:
         if "epsilon" not in changes:
@@ -96,7 +95,7 @@ def _without(keywords: Keywords, names: set[str]) -> Keywords:
 def _keywords_of(plan: Plan) -> Keywords:
     """Those from which `train` makes such a plan, less its noise."""
     fields = json.loads(plan.to_json())
-    keywords = {name: fields.get(name) for name in (*PLANNED, *LOCAL_WORK) if name != "dimension"}
+    keywords = {name: fields.get(name) for name in planned(plan) - {"dimension"}}
     if isinstance(plan.local_steps, tuple) and plan.batch_size:  # it was given in epochs
         batches = math.ceil(plan.client_sizes[0] / plan.batch_size)
         keywords |= {"local_steps": None, "local_epochs": plan.local_steps[0] // batches}

@@ -7,20 +7,12 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from tffdp import declarations
 from tffdp.algorithms.settings import RoundSettings
-from tffdp.declarations import (
-    Overridable,
-    choice,
-    function_of,
-    positive,
-    setting,
-    share,
-    switch,
-    whole,
-)
-from tffdp.errors import UsageError, one_of, real_number
+from tffdp.declarations import Overridable, choice, function_of, positive, setting, switch, whole
+from tffdp.errors import UsageError, real_number
 from tffdp.models import AnyModel
-from tffdp.privacy import per_client
+from tffdp.privacy.per_client import Budget, checked_budget, parse_budget
 from tffdp.privacy.plan import MOST_ROUNDS, PrivacyOptions
 from tffdp.training import reacting
 
@@ -46,10 +38,7 @@ def _metrics(name: str, value: object) -> object:
 
 def _class_weight(name: str, value: object) -> object:
     if not isinstance(value, Mapping):
-        raise UsageError(
-            f"{name} must be a dict of constants, such as {{0: 1, 1: 5}}, not {value!r}. Weights "
-            "that were worked out from the labels would not be covered by ε."
-        )
+        raise UsageError(f"{name} must be a dict of constants, such as {{0: 1, 1: 5}}.")
     return {str(k): real_number(f"{name} of {k}", w, zero=True) for k, w in value.items()} or None
 
 
@@ -59,20 +48,14 @@ def _weights_by_name(text: str) -> dict[str, float]:
 
 
 def _rule(name: str, value: object) -> object:
-    return (
-        one_of(name, value, reacting.RULES)
-        if isinstance(value, str)
-        else function_of(3)(name, value)
-    )
+    return (choice(reacting.RULES) if isinstance(value, str) else function_of(3))(name, value)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PlanOptions(PrivacyOptions, Overridable):
     """What `train` makes a plan from, if it is given none."""
 
-    epsilon: per_client.Budget | None = setting(
-        per_client.checked_budget, parse=per_client.parse_budget
-    )
+    epsilon: Budget | None = setting(checked_budget, parse=parse_budget)
     """The budget, to which the noise is calibrated (default for train: 3; inf is no noise). With
     per_client_noise it may be a dict by client, such as {'north': 1, 'south': 3}."""
     noise: float | None = setting(positive(zero=True))
@@ -100,7 +83,8 @@ class RunSettings(Overridable):
     metrics: Sequence[str | Callable] | None = setting(_metrics, parse=lambda text: text.split(","))
     """Keras metrics to log beside the usual ones, such as precision,recall."""
     class_weight: Mapping[Any, float] | None = setting(_class_weight, parse=_weights_by_name)
-    """A constant weight for some classes, by name or number, such as ill=5."""
+    """A constant weight for some classes, by name or number, such as ill=5. Weights that
+    were worked out from the labels would not be covered by ε."""
     device: str = setting(choice(("auto", "cpu", "gpu")), default="auto")
     """cpu, gpu or auto (the default)."""
     engine: str = setting(choice(("fast", "tff")), default="fast")
@@ -116,7 +100,7 @@ class RunSettings(Overridable):
     """End a longer plan at this round."""
     patience: int | None = setting(_count)
     """Stop after so many validations without a better loss."""
-    average_last: float = setting(share, default=0.0)
+    average_last: float = setting(declarations.share, default=0.0)
     """The model is the mean of this last share of the rounds' weights."""
     eval_every: int = setting(_count, default=5)
     """The rounds between validations (default 5)."""

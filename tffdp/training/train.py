@@ -5,7 +5,6 @@ import os
 import re
 import secrets
 import sys
-import warnings
 from pathlib import Path
 
 from tffdp import seeds
@@ -19,12 +18,13 @@ from tffdp.quiet import load_keras
 from tffdp.runs import checkpoint, folder
 from tffdp.runs.checkpoint import AFRESH
 from tffdp.runs.record import experiment_digest
-from tffdp.runs.run import METRICS, MODEL, RECORD, Run, load_run
+from tffdp.runs.run import METRICS, RECORD, Run, load_run
 from tffdp.training import advice
 from tffdp.training.experiment import Experiment
 from tffdp.training.repeating import experiment_like
 from tffdp.training.settings import Settings
 
+_REPLACING = "Or choose another folder, or replace the run with overwrite=True (--overwrite)."
 _AUTOMATIC_NAME = re.compile(r".*-[0-9a-f]{6}(-seed\d+)?")
 
 
@@ -91,8 +91,6 @@ def run_experiment(
     if earlier and earlier.record["stop_reason"]:
         folder.forget_secrets(path)  # a crash at the very end may leave the key
         say(f"Reloaded the finished run in {path}. overwrite=True (--overwrite) trains it again.")
-        if not earlier.model_path.exists():
-            warnings.warn(f"{path} has lost its {MODEL}. {AFRESH}", stacklevel=3)
         return earlier
 
     load_keras()  # only now, since it takes seconds
@@ -112,17 +110,11 @@ def run_experiment(
 
 def earlier_run(experiment: Experiment, path: Path, *, resume: bool = False) -> Run | None:
     """The run in this folder, if there is one. One that may not be this experiment is refused."""
-    run, replacing = folder.stored_run(path), "overwrite=True (--overwrite) replaces it"
+    run = folder.stored_run(path)
     if run and (found := experiment.differences_from(run)):
-        raise UsageError(
-            f"{path} holds another run: {'; '.join(found)}. Give its settings to pick it up again, "
-            f"or choose another folder; {replacing}."
-        )
+        raise UsageError(f"{path} holds another run: {'; '.join(found)}. Match it. {_REPLACING}")
     if run and _needs_vouching(run) and not resume:
-        raise UsageError(
-            f"{path} holds a run with code of your own, and tffdp cannot tell if you have edited "
-            f"it. If you have not, resume=True (--resume) picks the run up again; {replacing}."
-        )
+        raise UsageError(f"{path} ran code of yours. If unedited, give resume=True. {_REPLACING}")
     return run
 
 

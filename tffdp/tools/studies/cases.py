@@ -147,7 +147,7 @@ def _settings(case: Case, data: FederatedData) -> Case:
     if "even_split" in case:  # one round costs that ε / rounds, at the whole δ
         one = found | {"unit": "example", "epsilon": case["even_split"] / rounds, "rounds": 1}
         work = {key: case.get(key) for key in ("batch_size", "local_epochs", "local_steps")}
-        found["noise"] = plan_for(data.train, one, local_work=work).noise_multiplier
+        found["noise"] = plan_for(data.train, one | work).noise_multiplier
     if keep := case.get("low_pass"):
         if not data.is_image:
             raise UsageError(f"This study is for images, which {data.name} is not.")

@@ -10,8 +10,6 @@ import os
 
 import lazy_loader
 
-from tffdp.privacy import schedules
-
 # TensorFlow, JAX and gRPC read these when they load, which is later.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
@@ -20,9 +18,8 @@ os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 __version__ = "0.1.0"
-SCHEDULES = tuple(schedules.SCHEDULES)
 
 # __init__.pyi lists the public names. Each is imported on first use, since matplotlib takes a
 # second to load and TFF takes fifteen. `import *` leaves out those that need TFF.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-__all__ = ["SCHEDULES", *(name for name in __all__ if "tff" not in name and name != "aggregator")]
+__all__ = [name for name in __all__ if "tff" not in name and name != "aggregator"]

@@ -9,6 +9,7 @@ from .errors import UsageError as UsageError
 from .privacy.calibration import calibrate as calibrate
 from .privacy.plan import Plan as Plan
 from .privacy.samplers import cohorts as cohorts
+from .privacy.schedules import SCHEDULES as SCHEDULES
 from .runs.log import CsvLogger as CsvLogger
 from .runs.run import Run as Run
 from .runs.run import load_run as load_run
@@ -30,5 +31,4 @@ from .tools.sweeps import Sweep as Sweep
 from .tools.sweeps import sweep as sweep
 from .training.train import train as train
 
-SCHEDULES: tuple[str, ...]
 __version__: str

@@ -121,7 +121,7 @@ def test_too_few_bits_for_the_budget_are_named():
         ({"react": "plateau"}, "react"),
         ({"unit": "example"}, "is for unit client"),
         ({"algorithm": "scaffold"}, "scaffold is not covered"),
-        ({"weighting": "size"}, "Weighting by size"),
+        ({"weighting": "size"}, "weighting by size"),
         ({"per_client_noise": True}, "per_client_noise is for"),
         ({"cohort": None, "noise_ratio": 0.1}, "noise ratio"),
     ],

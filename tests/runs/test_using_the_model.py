@@ -44,7 +44,7 @@ def test_images_in_any_usual_form_get_class_names(on_digits, digits):
     as_bytes = np.rint(255 * x).astype(np.uint8)[..., None]
     assert np.mean(on_digits.predict(as_bytes) == names) > 0.99
     assert on_digits.predict(x[7].tolist()).tolist() == [names[7]]
-    with pytest.warns(UserWarning, match="dark on white"):
+    with pytest.warns(UserWarning, match="white ink"):
         on_digits.predict(np.ones((8, 8)))
 
 
@@ -53,10 +53,10 @@ def test_images_in_any_usual_form_get_class_names(on_digits, digits):
     [
         (np.full((2, 8, 8), 200.0), "uint8"),
         (np.zeros((2, 28, 28)), r"shape \(8, 8\)"),
-        (np.zeros((0, 8, 8)), "one or more"),
+        (np.zeros((0, 8, 8)), "empty"),
         (np.full((8, 8), np.nan), "NaN"),
-        ("seven.png", "numbers"),
-        ([[1, 2], [3]], "differ in shape"),
+        ("seven.png", "array"),
+        ([[1, 2], [3]], "shape"),
     ],
 )
 def test_inputs_that_the_model_cannot_take(on_digits, inputs, cause):
@@ -70,8 +70,7 @@ def test_a_table_is_read_by_its_columns_names_from_the_folder_alone(on_wards):
     new = pd.DataFrame({"ward": ["east", "north"], "note": "new", "dose": [9.5, 0.5]})
     assert run.predict(new).tolist() == ["ill", "well"]
     assert run.predict(new.iloc[1]) == run.predict(new.iloc[1].to_dict()) == ["well"]
-    with pytest.raises(tffdp.UsageError, match="one row"):
-        run.predict(new.to_dict("list"))
+    assert run.predict(new.to_dict("list")).tolist() == ["ill", "well"]
     for wrong in new.drop(columns="dose"), new.assign(dose=[1, None]):
         with pytest.raises(tffdp.UsageError, match="'dose'"):
             run.predict(wrong)

@@ -5,7 +5,7 @@ import math
 from tffdp.errors import UsageError, one_of
 
 # u runs from 0 in the first round to 1 in the last, and k from 0 to 4 in five equal stages.
-SCHEDULES = {
+_FORMULAS = {
     "flat": lambda u, k, low, high: 1.0,
     "step5_low_to_high": lambda u, k, low, high: low + (high - low) * k / 4,
     "step5_high_to_low": lambda u, k, low, high: high - (high - low) * k / 4,
@@ -13,11 +13,12 @@ SCHEDULES = {
     "linear_decreasing": lambda u, k, low, high: high - (high - low) * u,
     "exponential_decay": lambda u, k, low, high: high * (low / high) ** u,
 }
+SCHEDULES = tuple(_FORMULAS)
 
 
 def factors(text: str, rounds: int) -> list[float]:
     name, low, high = _parse(text)
-    formula, last = SCHEDULES[name], max(rounds - 1, 1)
+    formula, last = _FORMULAS[name], max(rounds - 1, 1)
     return [formula(t / last, 5 * t // rounds, low, high) for t in range(rounds)]
 
 

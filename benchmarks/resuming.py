@@ -47,7 +47,7 @@ def train(out: Path, options: dict[str, Any], fatal_write: int | None) -> None:
 
     os.fsync = dying
     # Far more checkpoints than usual, so that these short runs resume from one.
-    writer._LEAST_SECONDS_BETWEEN_CHECKPOINTS, writer._MOST_SHARE_FOR_CHECKPOINTS = 0.1, 1
+    writer._LEAST_SECONDS, writer._MOST_SHARE = 0.1, 1
     tffdp.train("digits", out=out, **THESIS | SHARED | options)
 
 

@@ -66,7 +66,7 @@ def test_uses_only_public_names(path):
     code = "\n".join(cell.source for cell in code_of(path))
     names = re.findall(r"(?:\btffdp\.|from tffdp import )(\w+)", code)
     submodules = {each.stem for each in (KIT / "tffdp").iterdir()}
-    assert names and set(names) <= set(dir(tffdp)) - submodules
+    assert names and set(names) <= {*dir(tffdp), *tffdp.__all__} - submodules
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 from .algorithms import Algorithm as Algorithm
-from .analysis import Comparison as Comparison
-from .analysis import compare as compare
+from .analysis.comparison import Comparison as Comparison
+from .analysis.comparison import compare as compare
 from .data import DataUnavailable as DataUnavailable
 from .data import FederatedData as FederatedData
 from .data import load as load

@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 
-from tffdp.analysis import PLOT_KINDS, compare
+from tffdp import compare
+from tffdp.analysis.plots import PLOT_KINDS
 
 LOG = "round,epsilon,train_acc,train_loss,val_acc,val_loss,sigma\n"
 LOG += "1,1.0001,0.1,2,0.2,2,1\n2,2.0001,0.3,1,0.4,1,1\n"

@@ -5,7 +5,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from tffdp.analysis import PLOT_KINDS, compare
+from tffdp import compare
+from tffdp.analysis.plots import PLOT_KINDS
 from tffdp.errors import UsageError
 
 

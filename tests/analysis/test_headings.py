@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 
-from tffdp.analysis import compare
+from tffdp import compare
 from tffdp.errors import UsageError
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:These runs differ")

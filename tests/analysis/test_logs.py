@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tffdp.analysis import compare
+from tffdp import compare
 from tffdp.errors import UsageError
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -3,7 +3,7 @@ import re
 import pandas as pd
 import pytest
 
-from tffdp.analysis import compare
+from tffdp import compare
 from tffdp.errors import UsageError
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

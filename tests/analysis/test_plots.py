@@ -5,7 +5,8 @@ import pytest
 from IPython.core.formatters import DisplayFormatter
 from matplotlib.figure import Figure
 
-from tffdp.analysis import PLOT_KINDS, compare
+from tffdp import compare
+from tffdp.analysis.plots import PLOT_KINDS
 from tffdp.errors import UsageError
 
 

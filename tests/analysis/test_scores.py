@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 
-from tffdp.analysis import compare
+from tffdp import compare
 from tffdp.errors import UsageError
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

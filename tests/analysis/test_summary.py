@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from tffdp.analysis import compare
+from tffdp import compare
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

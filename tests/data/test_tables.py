@@ -112,6 +112,15 @@ def test_the_keyword_that_a_refusal_names_settles_it():
     assert load(stages, schema={"ward": [1, 2, "3a"]}, **WHOLE).columns[1].width == 3
 
 
+@pytest.mark.parametrize("title", ["Total", "Totals:", "TOTAL (n=30)", "All", "Gesamt", None])
+def test_a_row_of_totals_is_refused_under_any_title(title):
+    rows = pd.DataFrame({"dose": np.arange(30) / 4, "label": np.arange(30) + 0.5})
+    table = pd.concat([rows, rows.sum().to_frame().T], ignore_index=True)
+    options = {"client_column": "site"} if title else {"clients": 3}
+    with pytest.raises(UsageError, match="last row"):
+        load(table.assign(site=[*"abc" * 10, title]) if title else table, **options)
+
+
 def test_a_category_that_ends_one_table_is_no_row_of_totals():
     frames = [FRAME.assign(ward=["good"] * 5 + ["average"]), FRAME.assign(ward="average")]
     assert load(frames, **WHOLE).columns[1].categories == ("average", "good")

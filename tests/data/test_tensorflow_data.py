@@ -49,7 +49,11 @@ def test_the_keys_of_a_dict_are_named(xy):
 
 def test_copies_of_rows_are_refused(xy):
     dataset = slices(xy)
-    for source in ([dataset, dataset.repeat(3).shuffle(99).batch(7)], dataset.take(4).repeat(2)):
+    for source in (
+        [dataset, dataset.repeat(3).shuffle(99).batch(7)],
+        dataset.take(4).repeat().take(10),
+        dataset.take(4).repeat(2),
+    ):
         with pytest.raises(UsageError, match=r"repeat\(\).*local_epochs"):
             tffdp.load(source)
     assert len(tffdp.load(dataset.concatenate(dataset.take(9))).train.labels) == 209

@@ -106,7 +106,7 @@ def test_own_code_has_to_be_vouched_for(stored, call_of, tmp_path):
 
 def test_a_call_that_meant_the_thesis_recipe_is_told_so(call_of, tmp_path):
     call = call_of(SECOND / "central") | {"recipe": None}
-    with pytest.raises(tffdp.UsageError, match="recipe is thesis there"):
+    with pytest.raises(tffdp.UsageError, match="recipe='thesis'"):
         tffdp.train(out=copy_of(SECOND / "central", "unfinished", tmp_path), **call)
 
 

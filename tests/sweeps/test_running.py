@@ -3,6 +3,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -223,3 +224,25 @@ def test_the_command_reads_a_file_and_only_training_needs_tensorflow(tmp_path, c
     file.write_text(FILE.replace("[0, 1]", "[0, 1, 2]"))
     assert main(arguments) == 1
     assert pd.read_csv(out / "runs.csv").status.tolist() == ["completed"] * 5 + ["failed"]
+
+
+def test_a_rate_that_best_makes_up_for_is_named(tmp_path):
+    call = {"clients": 60, "model": "linear", "noise": 1, "rounds": 1, "progress": False}
+    with pytest.warns(UserWarning, match="lone rate"):
+        tffdp.sweep("digits", grid={"client_lr": [0.01, 1]}, out=tmp_path / "a", **call)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        tffdp.sweep(
+            "digits", grid={"client_lr": [0.01, 1]}, server_lr=1, out=tmp_path / "b", **call
+        )
+    assert not [each for each in caught if "lone rate" in str(each.message)]
+
+
+def test_a_wide_sweep_names_every_row_and_plots_only_what_varies(tmp_path):
+    grid = {"schedule": ["flat"], "noise": [1, 2], "server_momentum": [0, 0.5]}
+    grid |= {"average_last": [0.5], "client_momentum": [0.1], "weight_decay": [0.001]}
+    call = {"clients": 60, "rounds": 1, "progress": False, "seeds": [0, 1]}
+    result = tffdp.sweep("breast-cancer", grid=grid, out=tmp_path, **call)
+    tables = [part for part in repr(result).split("\n\n") if part.lstrip().startswith("schedule")]
+    assert len(tables) > 1 and all("server_momentum" in part for part in tables)
+    plots = {file.stem for file in result.save(tmp_path) if file.suffix == ".png"}
+    assert plots == {"val_acc_by_noise", "val_acc_by_server_momentum"}

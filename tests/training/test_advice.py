@@ -40,7 +40,7 @@ def test_drowning_is_warned_of_before_the_first_round(train, tmp_path, options, 
 
 
 def test_a_run_near_chance_says_so_once(train, digits):
-    with pytest.warns(TrainingWarning, match="near chance.*recipe='best'"):
+    with pytest.warns(TrainingWarning, match="near chance. Look at the rates.*too low"):
         run = train(digits, noise=0, rounds=2, client_lr=0, model="linear")
     with warnings.catch_warnings(action="error"):
         tffdp.train(like=run, out=run.path)

@@ -206,3 +206,13 @@ def test_one_rate_changes_the_step_by_a_factor_of_three_at_most(unit, rate):
         assert steps == pytest.approx([1, 1, 1], rel=0.02)
     else:
         assert steps == pytest.approx([1 / 3, 2, 3], rel=0.02)
+
+
+def test_the_centralised_baseline_is_strong(train):
+    call = {"clients": 5, "algorithm": "centralised", "model": "logistic", "rounds": 5}
+    assert train("digits", recipe=None, **call).test_acc > 0.85
+
+
+@pytest.mark.slow
+def test_the_thesis_model_learns_real_writers(real_data, train):
+    assert train("mnist-writers", recipe=None, model="thesis", rounds=8).test_acc > 0.5

@@ -72,14 +72,15 @@ def format_score(column: str, mean: float, std: float = math.nan) -> str:
 
 
 def fitted(tables: Sequence[pd.DataFrame], characters: int = 120) -> Iterator[pd.DataFrame]:
-    """Continues each table that is too wide in further ones, which repeat its first column."""
+    """Continues each table that is too wide in further ones, which repeat what names its rows."""
     for table in tables:
         widths = [2 + max(map(len, [name, *cells])) for name, cells in _cells(table).items()]
-        places = [0]
-        for place in range(1, len(widths)):
-            if len(places) > 1 and sum(widths[each] for each in [*places, place]) > characters:
+        telling = (n for n in range(1, len(widths)) if not table.iloc[:, :n].duplicated().any())
+        places = [*range(naming := next(telling, 1))]
+        for place in range(naming, len(widths)):
+            if len(places) > naming and sum(widths[each] for each in [*places, place]) > characters:
                 yield table.iloc[:, places]
-                places = [0]
+                places = places[:naming]
             places.append(place)
         yield table.iloc[:, places]
 

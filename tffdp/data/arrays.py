@@ -151,7 +151,8 @@ def read_datasets(source: Any, test: Any = None, schema: Any = None, **keys: Any
 
     pool = read(held := as_arrays(source), test=as_arrays(test), schema=schema, task=task)
     copies = [_copies(*pair) for pair in (held.values() if isinstance(held, dict) else [held])]
-    repeating = [len(counts) for counts in copies if math.gcd(*counts) > 1]
+    # As `repeat` leaves them, with or without a `take` that cuts the last pass short.
+    repeating = [len(c) for c in copies if math.gcd(*c) > 1 or 1 < min(c) >= max(c) - 1]
     if len(repeating) == len(copies) or max(repeating, default=0) >= 10:  # fewer may be chance
         raise UsageError("Copies of rows would be tested on. For repeat(), use local_epochs.")
     return dataclasses.replace(pool, is_users_own=not getattr(source, "inverts_pixels", False))

@@ -1,6 +1,7 @@
 """Reads a user's tables into a pool: which column is what, and which rows stay."""
 
 import dataclasses
+import re
 import warnings
 from collections.abc import Collection
 from typing import Any
@@ -16,7 +17,7 @@ from tffdp.data.table_files import Table, tables_of
 from tffdp.errors import UsageError, listing
 
 _UNNAMED = "Unnamed: 0"  # pandas' name for a first column that has none
-_TOTALS = ("total", "totals", "grand_total", "sum", "mean", "average")
+_TOTALS = re.compile(r"(grand_)?totals?(\W.*|_\(.*)?|sum|mean|average|all")
 
 
 def read(source: object, **keywords: Any) -> Pool:
@@ -32,6 +33,10 @@ def read(source: object, **keywords: Any) -> Pool:
     for name, series in frame.items():
         given[name] = schema.column_of(name, entries.get(name), options.missing, fills=fills)
         cells[name], bad[name] = fitting.typed(given[name], series, places)
+    numbers = [each[~is_test] for each in cells.values() if each.dtype.kind == "f"]
+    are_sums = [np.isclose(x[-1], np.nansum(x[:-1])) for x in numbers if x[-1] and len(x) > 10]
+    if 2 * sum(are_sums) > len(numbers):
+        raise UsageError(f"The last row of {tables[0].name} sums up the rest. Delete it.")
     for name in options.id_columns:  # a test row needs no id
         cells[name], bad[name] = np.where(bad[name], "", cells[name]), bad[name] & ~is_test
     keep = _rows_to_keep(frame, bad, [tables[place].name for place in places], options)
@@ -99,7 +104,8 @@ def _joined(tables: list[Table], training: int, options: DataOptions) -> tuple[A
         for name in ids:  # before joining, which may turn 1 into 1.0
             frame[name] = schema.texts_of(schema.cells_of(frame[name])) if name in frame else ""
     # A row of totals may have no bad cell, as when its title stands among the clients.
-    totals = {str(c) for frame in frames for c in frame.iloc[-1] if column_key(str(c)) in _TOTALS}
+    lasts = {str(cell) for frame in frames for cell in frame.iloc[-1]}
+    totals = {text for text in lasts if _TOTALS.fullmatch(column_key(text))}
     if totals and not any(frame.iloc[:-1].isin(totals).any(axis=None) for frame in frames):
         raise UsageError(f"The last row holds {min(totals)!r}. Delete it if it sums up the rest.")
     texts = [name for frame in frames for name in frame.select_dtypes("category") if name in used]

@@ -4,12 +4,8 @@ This file and `layout` do not load Keras, which takes seconds.
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Union
 
-if TYPE_CHECKING:
-    import keras
-
-AnyModel = Union[str, "keras.Model", Callable[[], "keras.Model"]]
+AnyModel = str | Callable  # a name, a Keras model, or a function that returns one
 FEATURE_NORM = 4.0  # of the model `edges`: enough that the bias takes little of the clip
 TEXT_MODELS = ("lstm", "ngram")
 IMAGE_MODELS = ("edges", "edges-moments", "cnn", "cnn-cifar", "cnn-small", "groupnorm")

@@ -70,14 +70,12 @@ def _read(file: Path) -> Checkpoint:
         }
     if "format" not in arrays:
         arrays = migrate.checkpoint_from_format_1(arrays)
-    server: dict[str, np.ndarray] = {}
+    server = {n.removeprefix("server."): a for n, a in arrays.items() if n.startswith("server.")}
     clients: dict[int, Any] = {}
     for name, array in arrays.items():
-        match name.split("."):
-            case ["server", *rest]:
-                server[".".join(rest)] = array
-            case ["client", client, *rest]:
-                clients.setdefault(int(client), {})[".".join(rest)] = array
+        if name.startswith("client."):
+            _, client, own = name.split(".", 2)
+            clients.setdefault(int(client), {})[own] = array
     privacy = PrivacyState(arrays["clip"].item(), arrays.get("noise"))
     done, average = arrays["round"].item(), arrays.get("average")
     state = State(done, arrays["weights"], privacy, server, clients, average)

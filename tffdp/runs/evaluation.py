@@ -55,7 +55,7 @@ def evaluate(run: Run, source: object, by: str | None) -> Evaluation:
         part, clients = "Validation", data.validation
         if not len(clients.rows):
             raise UsageError(f"{data.name} has no test or validation data to score in this way.")
-        warnings.warn("There is no such test data, so the validation data is scored.", stacklevel=3)
+        warnings.warn("The test set is empty or has no clients: this is validation.", stacklevel=3)
 
     clients = clients if by == "client" else clients.pooled()
     found = saved_model(run).by_label(clients)

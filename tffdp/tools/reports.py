@@ -18,8 +18,8 @@ from reportlab import platypus, rl_config
 from reportlab.lib.styles import ParagraphStyle
 from reportlab.pdfbase import pdfmetrics, ttfonts
 
-from tffdp import figures, paths
-from tffdp.analysis import Comparison, compare, tables
+from tffdp import Comparison, compare, figures, paths
+from tffdp.analysis import tables
 from tffdp.analysis.finding import Labels
 from tffdp.runs.run import STATEMENT, Run
 

@@ -56,7 +56,8 @@ def after_training(run: Run) -> None:
     chance, validated = 1 / (len(record["classes"]) or 1), log["val_acc"].dropna()
     is_poor = accuracy is not None and accuracy < chance + min(0.1, 2 * chance)
     if (is_poor or (record.get("test_r2") or 1) < 0) and record["stop_reason"] != "stop_after":
-        _warn("The run ended near chance. Try more clients, a larger ε or recipe='best' alone.")
+        cause = "the noise (try noise=0) or the rates" if run.epsilon < math.inf else "the rates"
+        _warn(f"The run ended near chance. Look at {cause}, which may be too high or too low.")
     if len(validated) and validated.iloc[-1] < validated.max() - _FAR_BELOW:
         _warn(f"The run ended far below its best validation, in round {validated.idxmax()}.")
 

@@ -113,7 +113,7 @@ class Loop:
         memory = is_watched and _memory_of(self.settings.algorithm)
         after, metrics = self.do_round(before, noise / planned if self.reaction else 1.0)
         if is_watched and memory != _memory_of(self.settings.algorithm):
-            warnings.warn(_OUTSIDE_STATE, stacklevel=1)
+            warnings.warn(_OUTSIDE_STATE, stacklevel=5)
         self.state = self._with_average(after)
         self.writer.note_release(before, self.state)
 
@@ -180,7 +180,8 @@ class Loop:
 
 def _memory_of(algorithm: object) -> object:
     """All that its code can reach. It equals nothing else if that cannot be told."""
-    module = sys.modules.get(type(algorithm).__module__, sys.modules["__main__"])
+    name = type(algorithm).__module__  # a class from `exec` or `runpy` is in no module
+    module = sys.modules[name if name in sys.modules.keys() - {"builtins"} else "__main__"]
     cloudpickle.register_pickle_by_value(module)  # or a class in a module is only its name
     try:
         return cloudpickle.dumps(algorithm)

@@ -1,7 +1,5 @@
 """Noise that reacts: a rule chooses each round's noise, and a filter holds it to the budget."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -27,7 +25,7 @@ Rule = Callable[["pd.DataFrame", list[np.ndarray], float], float]
 _SAFE = ("round", "sigma", "clip", "val_acc", "val_loss", "val_balanced_acc", "val_roc_auc")
 
 
-def plateau(log: pd.DataFrame, weights: list[np.ndarray], even_noise: float) -> float:
+def plateau(log: "pd.DataFrame", weights: list[np.ndarray], even_noise: float) -> float:
     """Starts a quarter above the even noise, and lowers it by 15% whenever validation stalls."""
     if log.empty:
         return 1.25 * even_noise

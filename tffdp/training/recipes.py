@@ -35,16 +35,17 @@ class ModelTraits(NamedTuple):
     is_linear: bool = False
 
 
-_LINEAR_MODELS: dict[object, ModelTraits] = {
+_TRAITS: dict[object, ModelTraits] = {
     "linear": ModelTraits(3.0, 200.0, 160_000, is_linear=True),
     "edges": ModelTraits(3.0 / FEATURE_NORM, 200.0 / FEATURE_NORM, 160_000, is_linear=True),
     "edges-moments": ModelTraits(4.0 / FEATURE_NORM, 200.0 / FEATURE_NORM, 160_000, is_linear=True),
+    "thesis": ModelTraits(longest_step=1.0),  # its inverted pixels are nearly all 1
     "ngram": ModelTraits(2.0, 2000.0, 24_000, passes=15, is_linear=True),
 }
 
 
 def traits_of(data: FederatedData, settings: Settings) -> ModelTraits:
-    traits = _LINEAR_MODELS.get(settings.model, ModelTraits())
+    traits = _TRAITS.get(settings.model, ModelTraits())
     if data.task != "regression":
         return traits
     # Unlike cross-entropy, squared error grows without bound, so too long a step diverges.
@@ -94,7 +95,7 @@ def best(data: FederatedData, settings: Settings) -> Settings:
         # Clipping would move the optimum away from that of least squares.
         settings = settings.with_defaults(clip="none", weighting="size")
     if settings.traits.pools_clients:  # plain epochs, with nothing to clip or account for
-        return settings.with_defaults(rounds=_PASSES)
+        return settings.with_defaults(rounds=_PASSES, batch_size=32)
     if not traits.is_linear:  # a deeper model gains from small local steps
         settings = settings.with_defaults(batch_size=6)
     if settings.clip is None:  # short enough to cut most updates

@@ -16,13 +16,8 @@ from tffdp.training.experiment import Experiment, named, planned
 Keywords = dict[str, Any]
 
 # Only one of each pair can be given, so a change to it takes the other away.
-_ALTERNATIVES = [
-    ("epsilon", "noise"),
-    ("cohort", "noise_ratio"),
-    ("local_epochs", "local_steps"),
-    ("folds", "val_fraction"),
-    ("test", "test_fraction"),
-]
+_OF_TRAINING = [("epsilon", "noise"), ("cohort", "noise_ratio"), ("local_epochs", "local_steps")]
+_ALTERNATIVES = [*_OF_TRAINING, ("folds", "val_fraction"), ("test", "test_fraction")]
 # What `load` fills in for a named data set, and may not suit other data.
 _FILLED_IN = {"test_fraction": 0.2, "partition": "iid", "standardize": False}
 

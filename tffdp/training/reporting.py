@@ -22,7 +22,7 @@ def first_record(experiment: Experiment, device: str, earlier: Run | None) -> Re
     """Any stop short of the last round may depend on the results, so all rounds are charged."""
     epsilon, fields = experiment.plan.epsilon(experiment.last_round), experiment.identity["plan"]
     libraries = ("tffdp", keras.backend.backend(), "keras", "numpy", "tensorflow_federated")
-    versions = {name: sys.modules[name].__version__ for name in libraries if name in sys.modules}
+    versions = {n: sys.modules[n].__version__ for n in libraries if sys.modules.get(n)}
     versions |= {"dp_accounting": importlib.metadata.version("dp-accounting")}
     return {
         "format": FORMAT,
@@ -38,8 +38,7 @@ def first_record(experiment: Experiment, device: str, earlier: Run | None) -> Re
         **experiment.data.describe(),
         "epsilon": epsilon if math.isfinite(epsilon) else None,
         "conditions": experiment.data.conditions,
-        "test_acc": None,
-        "test_loss": None,
+        **dict.fromkeys(["test_acc", "test_loss"]),
         "redone_rounds_differ": False,
         "device": device,
         "versions": versions | {"python": platform.python_version()},

@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from tffdp import seeds
@@ -68,7 +69,7 @@ def train(
 
     path = _folder_for(experiment, typed_path(root), resume) if out is None else typed_path(out)
     how = {"resume": resume, "overwrite": overwrite, "progress": progress}
-    return run_experiment(experiment, path, **how, quiet=False)
+    return run_experiment(experiment, path, **how, say=lambda text: print(text, file=sys.stderr))
 
 
 def run_experiment(
@@ -78,14 +79,9 @@ def run_experiment(
     resume: bool = False,
     overwrite: bool = False,
     progress: bool = False,
-    quiet: bool = True,
+    say: Callable[[str], object] = lambda message: None,
 ) -> Run:
     """Reloads, resumes or trains the experiment in this folder."""
-
-    def say(message: str) -> None:
-        if not quiet:
-            print(message, file=sys.stderr)
-
     stored = folder.stored_run(path)
     earlier = None if overwrite else earlier_run(experiment, path, resume=resume)
     if earlier and earlier.record["stop_reason"]:
@@ -111,6 +107,8 @@ def run_experiment(
 def earlier_run(experiment: Experiment, path: Path, *, resume: bool = False) -> Run | None:
     """The run in this folder, if there is one. One that may not be this experiment is refused."""
     run = folder.stored_run(path)
+    if run and (recipe := run.record["recipe"]) != experiment.settings.recipe:
+        raise UsageError(f"{path} holds another run. Give its recipe={recipe!r}. {_REPLACING}")
     if run and (found := experiment.differences_from(run)):
         raise UsageError(f"{path} holds another run: {'; '.join(found)}. Match it. {_REPLACING}")
     if run and _needs_vouching(run) and not resume:

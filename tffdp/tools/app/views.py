@@ -20,8 +20,8 @@ from typing import IO, Any
 
 import streamlit as st
 
-from tffdp import SCHEDULES, Plan, UsageError, calibrate, figures, load_run
-from tffdp.analysis import Comparison, summary, tables
+from tffdp import SCHEDULES, Comparison, Plan, UsageError, calibrate, figures, load_run
+from tffdp.analysis import summary, tables
 from tffdp.analysis.finding import read_runs
 from tffdp.privacy import display, statement
 from tffdp.tools.reports import sections

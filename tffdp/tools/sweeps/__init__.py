@@ -12,6 +12,8 @@ from tffdp.paths import read_toml, typed_path
 from tffdp.tools.sweeps import cells, cluster
 from tffdp.tools.sweeps.results import FILES, Sweep, check_free
 
+_STEP = {"client_lr", "server_lr", "clip"}  # which together set the length of a step
+
 
 def sweep(
     data: Any = None,
@@ -50,6 +52,9 @@ def sweep(
     if reloaded := len(every) - len(left):
         print(f"Reloaded {reloaded:,} of {len(every):,} cells from {folder}.", file=sys.stderr)
 
+    for each in (cell.experiment.settings for cell in left[:1]):
+        if each.recipe == "best" and each.given & _STEP in ({rate} for rate in {*axes} - {"clip"}):
+            warnings.warn("best makes up for a lone rate. To tune it, give both.", stacklevel=2)
     gains_by_gpu = cells.check_models([cell.experiment for cell in left]) if left else []
     here = ((cell, cells.train(cell.experiment, cell.path, overwrite)) for cell in left)
     done = cluster.train(ray, left, gains_by_gpu, overwrite) if left and ray is not None else here

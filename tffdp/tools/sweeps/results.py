@@ -95,8 +95,9 @@ class Sweep(tables.Printable):
         `font_size` in points.
         """
         metric, points = self._measured(metric), self.table[list(self._cells[0].row)]
-        x = one_of("swept setting", against or (*self._axes, "name")[0], list(points))
-        others = [name for name in self._axes if name not in (x, "case")]
+        first, *_ = *self._varying(), *self._axes, "name"
+        x = one_of("swept setting", against or first, list(points))
+        others = [name for name in self._varying() if name not in (x, "case")]
         if points.duplicated([x, *others]).any():  # else the cases lie on one curve
             others.insert(0, "case")
         each = [[f"{k} = {as_text(row[k])}" for k in others] for _, row in points.iterrows()]
@@ -115,7 +116,7 @@ class Sweep(tables.Printable):
         files |= {"runs.csv": tables.as_csv(self.runs), "table.csv": tables.as_csv(self.table)}
         files |= {"tuning.md": tables.as_markdown(notes=self._cost[1])}
         for metric in self._scores("(val|test)_(acc|rmse)$")[:1]:
-            for name in self._axes:
+            for name in self._varying() or self._axes:
                 files |= figures.files_of(self.plot(metric, name, **size), f"{metric}_by_{name}")
         migrate.claim_old_results(paths.typed_path(out))
         return paths.save_files(paths.typed_path(out), files)
@@ -123,6 +124,9 @@ class Sweep(tables.Printable):
     @functools.cached_property
     def _cost(self) -> tuple[float, list[str]]:
         return tuning.cost(self._charged)
+
+    def _varying(self) -> list[str]:
+        return [name for name in self._axes if self.table[name].map(as_text).nunique() > 1]
 
     def _merit(self, metric: str) -> pd.Series:
         """By name, and higher if better. It is NaN where a cell failed or diverged."""

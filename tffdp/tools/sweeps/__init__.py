@@ -12,7 +12,7 @@ from tffdp.paths import read_toml, typed_path
 from tffdp.tools.sweeps import cells, cluster
 from tffdp.tools.sweeps.results import FILES, Sweep, check_free
 
-_STEP = {"client_lr", "server_lr", "clip"}  # which together set the length of a step
+_RATES = {"client_lr", "server_lr"}
 
 
 def sweep(
@@ -52,9 +52,10 @@ def sweep(
     if reloaded := len(every) - len(left):
         print(f"Reloaded {reloaded:,} of {len(every):,} cells from {folder}.", file=sys.stderr)
 
-    for each in (cell.experiment.settings for cell in left[:1]):
-        if each.recipe == "best" and each.given & _STEP in ({rate} for rate in {*axes} - {"clip"}):
-            warnings.warn("best makes up for a lone rate. To tune it, give both.", stacklevel=2)
+    first = every[0].experiment.settings
+    is_step_open = first.recipe == "best" and len(first.given & {*_RATES, "clip"}) == 1
+    if left and is_step_open and _RATES.intersection(axes):
+        warnings.warn("The recipe best makes up for a lone rate. Give both to tune.", stacklevel=2)
     gains_by_gpu = cells.check_models([cell.experiment for cell in left]) if left else []
     here = ((cell, cells.train(cell.experiment, cell.path, overwrite)) for cell in left)
     done = cluster.train(ray, left, gains_by_gpu, overwrite) if left and ray is not None else here

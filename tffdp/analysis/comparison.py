@@ -66,7 +66,7 @@ class Comparison(tables.Printable):
         """Draws one plot and returns its figure.
 
         Args:
-            kind: A kind such as "overview", any column of the logs or of `table`, such as "val_f1", or
+            kind: A named plot, any column of the logs or of `table`, such as "val_f1", or
                 "COLUMN_vs_epsilon". The default is the overview, or its first panel on `ax`.
             labels: New names, for this plot only.
             ax: Axes of your own to draw on.

@@ -66,7 +66,6 @@ class Loop:
         start = start or Checkpoint(job.key, job.first_state(), HEADER)
         if start.state.weights.shape != job.network.initial_weights.shape:
             raise UsageError(f"The checkpoint in {path} is another model's. {AFRESH}")
-        record = reporting.first_record(self.experiment, job.network.device, resumed)
         budget = RenyiFilter(job.plan, last_round) if (rule := self.settings.react) else None
         statement = functools.partial(reporting.statement_of, self.experiment, budget)
         name, reason = f"{path.name} on the {job.network.device.upper()}", None
@@ -76,6 +75,7 @@ class Loop:
         with bar, self._engine() as self.do_round, folder.locked(path):
             if folder.stored_run(path) != stored:
                 raise UsageError(f"Another process has just written {path}. Try again.")
+            record = reporting.first_record(self.experiment, job.network.device, resumed)
             if not resumed:
                 folder.clear(path)
             self.reaction = Reaction(rule, budget, path) if rule and budget else None

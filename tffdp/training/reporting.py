@@ -3,7 +3,6 @@
 import importlib.metadata
 import math
 import platform
-import sys
 from collections.abc import Iterator
 
 import keras
@@ -21,8 +20,9 @@ from tffdp.training.repeating import command_for
 def first_record(experiment: Experiment, device: str, earlier: Run | None) -> Record:
     """Any stop short of the last round may depend on the results, so all rounds are charged."""
     epsilon, fields = experiment.plan.epsilon(experiment.last_round), experiment.identity["plan"]
-    libraries = ("tffdp", keras.backend.backend(), "keras", "numpy", "tensorflow_federated")
-    versions = {n: sys.modules[n].__version__ for n in libraries if sys.modules.get(n)}
+    of_tff = ["tensorflow_federated"] if experiment.settings.engine == "tff" else []
+    libraries = ("tffdp", keras.backend.backend(), "keras", "numpy", *of_tff)
+    versions = {name: importlib.import_module(name).__version__ for name in libraries}
     versions |= {"dp_accounting": importlib.metadata.version("dp-accounting")}
     return {
         "format": FORMAT,

@@ -74,14 +74,13 @@ def over_seeds(table: pd.DataFrame, by: str | list[str], columns: Sequence[str])
     mean that skipped a diverged run would flatter its settings.
     """
     groups = table.astype(dict.fromkeys(columns, float)).groupby(by, sort=False, dropna=False)
-    summary = {"seeds": (seeds := groups.size())}
-    for name in columns:
-        is_whole = groups[name].count() == seeds
-        mean, std = groups[name].mean().where(is_whole), groups[name].std().where(is_whole)
-        margin = special.stdtrit(seeds - 1, 0.975) * std / np.sqrt(seeds)
-        summary |= {name: mean, f"{name}_std": std}
-        summary |= {f"{name}_low": mean - margin, f"{name}_high": mean + margin}
-    return pd.DataFrame(summary).reset_index()
+    seeds, values = groups.size(), groups[list(columns)]
+    count = seeds.to_numpy()[:, None]
+    mean, std = np.where(values.count() == count, [values.mean(), values.std()], np.nan)
+    margin = special.stdtrit(count - 1, 0.975) * std / np.sqrt(count)
+    parts = {"": mean, "_std": std, "_low": mean - margin, "_high": mean + margin}
+    named = {name + end: parts[end][:, n] for n, name in enumerate(columns) for end in parts}
+    return pd.DataFrame({"seeds": seeds} | named).reset_index()
 
 
 def score_columns(runs: pd.DataFrame) -> list[str]:

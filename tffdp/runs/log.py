@@ -11,6 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from tffdp.errors import UsageError, whole_number
 from tffdp.paths import typed_path, write_whole
 from tffdp.privacy.plan import Plan
@@ -21,16 +23,6 @@ if TYPE_CHECKING:
 COLUMNS = ("round", "epsilon", "train_acc", "train_loss", "val_acc", "val_loss", "sigma")
 HEADER = ",".join(COLUMNS)
 _TFF_METRICS = {"loss": "train_loss", "sparse_categorical_accuracy": "train_acc"}
-
-
-def read(file: Path | io.StringIO) -> pd.DataFrame:
-    """A log of the kit's own, with every digit as it was written."""
-    import pandas as pd  # it takes a third of a second to load
-
-    try:
-        return pd.read_csv(file, dtype=object).astype(float).astype({"round": int})
-    except (OSError, ValueError, KeyError) as error:
-        raise UsageError(f"Cannot read {file}: {error}") from None
 
 
 class Log:
@@ -64,7 +56,11 @@ class Log:
         return text.getvalue()
 
     def frame(self) -> pd.DataFrame:
-        return read(io.StringIO(self.text()))
+        """With every digit as it was written."""
+        import pandas as pd  # it takes a third of a second to load
+
+        cells = {name: [row.get(name) or "nan" for row in self.rows] for name in self._columns}
+        return pd.DataFrame({n: np.array(cells[n], int if n == "round" else float) for n in cells})
 
 
 class CsvLogger:

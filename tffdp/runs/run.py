@@ -52,7 +52,10 @@ class Run:
     @property
     def metrics(self) -> pd.DataFrame:
         """One row a round."""
-        return log.read(self.path / METRICS)
+        try:
+            return log.Log(self.path, (self.path / METRICS).read_text("utf-8")).frame()
+        except (OSError, ValueError) as error:
+            raise UsageError(f"Cannot read {self.path / METRICS}: {error}") from None
 
     @property
     def plan(self) -> Plan:

@@ -20,7 +20,7 @@ from tffdp.tools.sweeps.cells import Cell, Keywords, as_text, other_runs
 
 FILES = ["runs.csv", "table.csv", "tuning.md", "summary.md", "summary.tex", "*_by_*.p[nd][gf]"]
 _ALWAYS = ["epsilon_spent", "val_acc", "val_loss", "test_acc", "test_loss"]
-_NOT_METRICS = ["round", "epsilon", "sigma", "clip", "nonfinite_update"]  # columns of the log
+_OF_ROUNDS = ["round", "epsilon", "sigma", "clip", "nonfinite_update"]  # columns of the log
 _LOWER_IS_BETTER = "loss|err|mse|mae|mape|msle|entropy|hinge|diverg|poisson|cosh|huber|perpl|false_"
 _HIGHER_IS_BETTER = "acc|auc|f1|fbeta|r2|precision|recall|iou|true_|similarity"
 
@@ -205,7 +205,7 @@ def _row(cell: Cell, run: Run | None, out: Path) -> dict[str, Any]:
     row = cell.row | fold | {"seed": cell.experiment.settings.seed} | dict.fromkeys(_ALWAYS)
     row.update(status="failed", error=cell.error, folder=cell.path.relative_to(out).as_posix())
     if run and not cell.error:
-        row |= run.metrics.iloc[-1].drop([*_NOT_METRICS, *cell.row], errors="ignore").to_dict()
+        row |= {k: v for k, v in run.metrics.iloc[-1].items() if k not in (*_OF_ROUNDS, *cell.row)}
         row |= {name: value for name, value in run.record.items() if name.startswith("test_")}
         row |= {"epsilon_spent": run.epsilon, "rounds_done": run.record["rounds"]}
         row |= {"conditions": conditional_note(run.conditions)} if run.conditions else {}

@@ -55,7 +55,6 @@ class Overridable(Declared):
         return {name for name, f in fields(*groups).items() if getattr(self, name) != f.default}
 
 
-@functools.cache
 def fields(*groups: type[Declared]) -> dict[str, dataclasses.Field]:
     """The groups' settings in order. One that several groups have comes once."""
     return {f.name: f for group in groups for f in dataclasses.fields(group) if f.metadata}

@@ -49,6 +49,7 @@ class Loop:
         seed = int(digest(key), 16) if settings.seed is None else settings.seed
         self.model = building.build(settings.model, data, seed)
         losses = {name: getattr(settings, name) for name in ("loss", "metrics", "class_weight")}
+        self._shown: dict[str, str] = {}  # beside the progress bar
         self._is_named = isinstance(settings.model, str)
         self._objective = objective_of(self.model, data, is_named=self._is_named, **losses)
 
@@ -96,10 +97,11 @@ class Loop:
         return running(self.job)
 
     def _show(self, bar: tqdm, row: Row) -> None:
-        if "val_loss" in row:
+        if row:
             label = "conditional ε" if self.job.data.conditions and row["sigma"] else "ε"
-            scores = {name: f"{row[name]:#.3g}" for name in ("val_acc", "val_rmse") if name in row}
-            bar.set_postfix({label: format_epsilon(row["epsilon"], 3)} | scores, refresh=False)
+            self._shown[label] = format_epsilon(row["epsilon"], 3)
+            self._shown |= {n: f"{row[n]:#.3g}" for n in ("val_acc", "val_rmse") if n in row}
+            bar.set_postfix(self._shown, refresh=False)
         bar.update(bool(row))
 
     def _round(self) -> Row:

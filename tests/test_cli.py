@@ -126,7 +126,8 @@ tffdp.cli.main(sys.argv[1:])
 
 
 @pytest.mark.exhaustive
-def test_the_main_experiment(real_data, tmp_path, capsys):
+def test_the_main_experiment(real_data, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")  # the bar is cut to the terminal's width
     command = "train --data mnist --clients 3383 --epsilon 3 --rounds 100 --noise-ratio 0.01"
     assert (
         main([*command.split(), "--recipe", "thesis", "--seed", "0", "--out", str(tmp_path)]) == 0

@@ -214,5 +214,6 @@ def test_the_centralised_baseline_is_strong(train):
 
 
 @pytest.mark.slow
-def test_the_thesis_model_learns_real_writers(real_data, train):
-    assert train("mnist-writers", recipe=None, model="thesis", rounds=8).test_acc > 0.5
+@pytest.mark.parametrize("model", ["thesis", "mlp-512"])
+def test_a_model_that_enlarges_its_pixels_learns_real_writers(real_data, train, model):
+    assert train("mnist-writers", recipe=None, model=model, rounds=8).test_acc > 0.5

@@ -40,6 +40,7 @@ _TRAITS: dict[object, ModelTraits] = {
     "edges": ModelTraits(3.0 / FEATURE_NORM, 200.0 / FEATURE_NORM, 160_000, is_linear=True),
     "edges-moments": ModelTraits(4.0 / FEATURE_NORM, 200.0 / FEATURE_NORM, 160_000, is_linear=True),
     "thesis": ModelTraits(longest_step=1.0),  # its inverted pixels are nearly all 1
+    "mlp-512": ModelTraits(longest_step=1.0),  # its standardised pixels are three times as large
     "ngram": ModelTraits(2.0, 2000.0, 24_000, passes=15, is_linear=True),
 }
 

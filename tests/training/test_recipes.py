@@ -216,4 +216,6 @@ def test_the_centralised_baseline_is_strong(train):
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["thesis", "mlp-512"])
 def test_a_model_that_enlarges_its_pixels_learns_real_writers(real_data, train, model):
-    assert train("mnist-writers", recipe=None, model=model, rounds=8).test_acc > 0.5
+    run = train("mnist-writers", recipe=None, model=model, rounds=8)
+    assert run.test_acc > 0.5
+    assert run.metrics.train_loss.max() < 5  # the clip hides a client that diverges from the score

@@ -13,7 +13,7 @@ import pytest
 from scipy import stats
 
 import tffdp
-from tffdp.algorithms.round import federated_round
+from tests.rounds import trained
 from tffdp.backends import devices, grouped
 from tffdp.backends import reference as reference_backend
 from tffdp.models.frameworks import framework
@@ -77,14 +77,6 @@ def a_new_clipper(monkeypatch):
         return [clipping.Group(1, len(shapes) ** -0.5)] * len(shapes)
 
     monkeypatch.setitem(mechanism.MECHANISMS, "by-array", mechanism.Kind(by_array))
-
-
-def trained(job):
-    state, tallies = job.first_state(), []
-    while state.round < job.plan.rounds:
-        state, metrics = federated_round(job, state)
-        tallies.append(metrics.tally)
-    return state, tallies
 
 
 PLAIN = {"noise": 0, "clip": "none"}

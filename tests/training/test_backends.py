@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import tffdp
+from tests.rounds import trained
 from tffdp.algorithms import ALGORITHMS
-from tffdp.algorithms.round import federated_round
 from tffdp.backends import compiled, numpy_layers, numpy_network, reference, stacked
 from tffdp.backends.assembly import BACKENDS
 from tffdp.models.network import Network
@@ -111,14 +111,6 @@ def on_each_backend(job_of, clients):
         return [dataclasses.replace(first, algorithm=doubted), *others]
 
     return build
-
-
-def trained(job):
-    state, tallies = job.first_state(), []
-    while state.round < job.plan.rounds:
-        state, metrics = federated_round(job, state)
-        tallies.append(metrics.tally)
-    return state, tallies
 
 
 @pytest.mark.parametrize("case", CASES)
